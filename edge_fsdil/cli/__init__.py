@@ -1,0 +1,1 @@
+"""Thin Typer commands with Rich output."""

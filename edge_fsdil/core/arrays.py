@@ -1,0 +1,33 @@
+"""Array types and the few operations that every layer needs."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+
+def normalize(vectors: Array) -> Array:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def softmax(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def chunks(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def checksum(description: bytes, tensors: Iterable[tuple[str, Array]]) -> str:
+    """SHA-256 of a description and of tensors given in name order, whatever file holds them."""
+    digest = hashlib.sha256(description)
+    for name, tensor in tensors:
+        digest.update(f"\n{name} {tensor.dtype.str} {list(tensor.shape)}\n".encode())
+        digest.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

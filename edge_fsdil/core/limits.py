@@ -1,0 +1,9 @@
+"""Sizes past which input is refused. docs/storage.md lists them for users."""
+
+MAX_CLASSES = 1_000
+MAX_NAME_LENGTH = 100
+MAX_IMAGES_PER_LEARN = 200_000
+MAX_CAMERA_SHOTS = 64
+MAX_PICTURE_PIXELS = 120_000_000
+MAX_IMAGE_SIZE = 1_024
+MAX_PROMPT_SLOTS = 64

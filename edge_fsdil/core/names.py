@@ -1,0 +1,52 @@
+"""Class and domain names: any alphabet, compared without regard to case or Unicode form."""
+
+import unicodedata
+from collections.abc import Iterable
+
+from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.limits import MAX_CLASSES, MAX_NAME_LENGTH
+
+_UNPRINTABLE = {"Cc", "Cs", "Zl", "Zp"}
+
+
+def clean_name(name: str, kind: str) -> str:
+    cleaned = " ".join(unicodedata.normalize("NFC", name).split())
+    if not cleaned:
+        raise EdgeFsdilError(f"A {kind} name is empty.", f"Give every {kind} a name.")
+    if len(cleaned) > MAX_NAME_LENGTH:
+        raise EdgeFsdilError(
+            f"The {kind} name {cleaned[:40]!r}… is longer than {MAX_NAME_LENGTH} characters.", "Shorten it."
+        )
+    if printable(cleaned) != cleaned:
+        raise EdgeFsdilError(f"The {kind} name {cleaned!r} holds a control character.", "Use printable text.")
+    return cleaned
+
+
+def name_key(name: str) -> str:
+    """Equal for names that a person would call the same."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def clean_class_names(names: Iterable[str]) -> list[str]:
+    cleaned: dict[str, str] = {}
+    for name in (clean_name(name, "class") for name in names):
+        if name_key(name) in cleaned:
+            raise EdgeFsdilError(f"The class {name!r} is given twice.", "Give each class its own name.")
+        cleaned[name_key(name)] = name
+    if not 2 <= len(cleaned) <= MAX_CLASSES:
+        raise EdgeFsdilError(
+            f"A classifier needs 2 to {MAX_CLASSES} classes, and this one would have {len(cleaned)}.",
+            "Give one class for each state, such as open and closed.",
+        )
+    return list(cleaned.values())
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char for char in text)
+
+
+def quoted(names: Iterable[str], most: int = 12) -> str:
+    listed = [repr(name) for name in names]
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

@@ -1,0 +1,50 @@
+"""Deployed prompts, and how they become an image engine's inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_fsdil.core.arrays import Array, Arrays, softmax
+from edge_fsdil.core.backbone import TowerShape
+
+PROMPT_LENGTH = 4  # also the length of "a photo of a"
+
+Embed = Callable[[Arrays], Array]
+
+
+def prompt_inputs(tokens: Array, layers: int, batch: int) -> Arrays:
+    """Engine inputs for tokens [batch?, depth, slots, width] that fill the first `depth` layers.
+
+    A gate of 1 overwrites a slot before a layer; 0 lets it carry on. A slot is hidden until it is first written.
+    """
+    depth, slots, width = tokens.shape[-3:]
+    prompts = np.zeros((batch, layers, slots, width), np.float32)
+    gates = np.zeros((batch, layers, slots), np.float32)
+    prompts[:, :depth] = tokens
+    gates[:, :depth] = 1
+    return {"prompts": prompts, "gates": gates}
+
+
+@dataclass(frozen=True, eq=False)
+class Prompts:
+    """The same tokens for every image or, with keys, a pool that each image mixes for itself."""
+
+    tokens: Array  # [depth, slots, width]; with keys, [pool, depth, slots, width]
+    keys: Array | None = None  # [pool, embedding], unit length divided by the temperature
+
+    @classmethod
+    def none(cls, tower: TowerShape) -> "Prompts":
+        return cls(np.zeros((0, PROMPT_LENGTH, tower.width), np.float32))
+
+    def embed(self, engine: Embed, layers: int, images: Array) -> tuple[Array, Array | None]:
+        """Unit embeddings of images [batch, size, size, 3] and, for a pool, each mixture's entropy."""
+
+        def run(tokens: Array) -> Array:
+            return engine({"image": images, **prompt_inputs(tokens, layers, len(images))})
+
+        if self.keys is None:
+            return run(self.tokens), None
+        mixture = softmax(run(self.tokens[0, :0]) @ self.keys.T)  # the query comes from the unprompted tower
+        entropy = -(mixture * np.log(np.maximum(mixture, 1e-30))).sum(axis=1)
+        return run(np.tensordot(mixture, self.tokens, axes=1)), entropy

@@ -1,0 +1,57 @@
+"""All that is kept of a domain's pictures: sums over their embeddings."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from edge_fsdil.core.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class DomainStatistics:
+    domain: str
+    version: int  # whose prompts produced the means and the scatter
+    class_ids: Array  # [classes that appeared]
+    counts: Array  # [classes]
+    means: Array  # [classes, embedding]
+    scatter_root: Array  # [rank, embedding]; the pooled within-class scatter is rootᵀ·root
+    drift: Array  # [classes, embedding]; how far later prompts are estimated to have moved the means
+
+    @classmethod
+    def measure(cls, domain: str, version: int, embeddings: Array, labels: Array) -> "DomainStatistics":
+        """`labels` holds a class id for each embedding."""
+        class_ids, rows, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        sums = np.zeros((len(class_ids), embeddings.shape[1]))
+        np.add.at(sums, rows, embeddings)
+        means = (sums / counts[:, None]).astype(np.float32)
+        root = scatter_root(embeddings - means[rows])
+        return cls(domain, version, class_ids.astype(np.int64), counts.astype(np.int64), means, root, 0 * means)
+
+    @property
+    def current_means(self) -> Array:
+        return self.means + self.drift
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        return int(self.counts.sum()) - len(self.counts)
+
+    def without(self, class_id: int) -> "DomainStatistics":
+        """The pooled scatter cannot be unmixed, so it keeps the removed class's spread, scaled to the rest."""
+        kept = self.class_ids != class_id
+        share = ((self.counts[kept] - 1).sum() / max(self.degrees_of_freedom, 1)) ** 0.5
+        return replace(
+            self,
+            class_ids=self.class_ids[kept],
+            counts=self.counts[kept],
+            means=self.means[kept],
+            drift=self.drift[kept],
+            scatter_root=(share * self.scatter_root).astype(np.float32),
+        )
+
+
+def scatter_root(deviations: Array) -> Array:
+    """The principal axes of Σ d·dᵀ: the same sum in less space, and with no row that belongs to one image."""
+    exact = deviations.astype(np.float64)
+    variances, axes = np.linalg.eigh(exact.T @ exact)
+    kept = variances > 1e-9
+    return (axes[:, kept] * np.sqrt(variances[kept])).T.astype(np.float32)

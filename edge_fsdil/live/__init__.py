@@ -1,0 +1,1 @@
+"""The running classifier: hot swap, the frame loop and decisions. No PyTorch."""

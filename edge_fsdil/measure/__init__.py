@@ -1,0 +1,1 @@
+"""Accuracy protocols, latency, power and device checks."""

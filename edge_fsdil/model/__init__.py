@@ -1,0 +1,1 @@
+"""Frozen towers with prompt slots: loading them, running them in PyTorch, writing them as ONNX."""

@@ -1,0 +1,170 @@
+"""The frozen transformer with prompt slots, in PyTorch. Every engine is checked against it.
+
+The slots come last in the sequence. B: batch, T: tokens with slots, S: slots, W: width, R: rows read out.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edge_fsdil.core.backbone import Activation, Backbone, ImageTowerShape, TowerShape
+from edge_fsdil.core.texts import HIDDEN
+
+Weights = dict[str, Tensor]
+Inputs = dict[str, Tensor]
+
+BLOCK_LINEARS = ("query", "key", "value", "out", "fc1", "fc2")
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: F.silu(1.702 * x) / 1.702,
+    "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+}
+
+
+def tower_weights(backbone: Backbone, weights: Weights, tower: str) -> Weights:
+    """One tower's stored weights, with constant factors folded in and positions fitted to the image size."""
+    own = {name.removeprefix(f"{tower}."): tensor for name, tensor in weights.items() if name.startswith(f"{tower}.")}
+    shape = tower_shape(backbone, tower)
+    for layer in range(shape.layers):
+        own[f"{layer}.query.scale"] = torch.full((shape.width,), (shape.width // shape.heads) ** -0.5)
+    for linear in [name.removesuffix(".scale") for name in own if name.endswith(".scale")]:
+        scale = own.pop(f"{linear}.scale")
+        own[f"{linear}.weight"] = own[f"{linear}.weight"] * scale[:, None]
+        if f"{linear}.bias" in own:
+            own[f"{linear}.bias"] = own[f"{linear}.bias"] * scale
+    if isinstance(shape, ImageTowerShape):
+        own["positions"] = _resized_positions(own["positions"], shape, backbone.image_size // shape.patch_size)
+        own["patch.weight"] = own["patch.weight"].permute(0, 2, 3, 1).flatten(1)  # a convolution as a linear layer
+    return own
+
+
+def tower_shape(backbone: Backbone, tower: str) -> TowerShape:
+    shape: TowerShape = getattr(backbone.architecture, tower)
+    return shape
+
+
+def _resized_positions(positions: Tensor, shape: ImageTowerShape, side: int) -> Tensor:
+    stored = math.isqrt(len(positions) - 1)
+    if stored == side:
+        return positions
+    grid = positions[1:].T.reshape(1, -1, stored, stored)
+    grid = F.interpolate(grid, (side, side), mode="bicubic", antialias=shape.antialias_positions)
+    return torch.cat([positions[:1], grid[0].flatten(1).T])
+
+
+class Tower(ABC):
+    """Matrix products run in `dtype`; the residual stream, normalisation and output stay in FP32."""
+
+    def __init__(self, shape: TowerShape, weights: Weights, device: str, dtype: torch.dtype) -> None:
+        self.shape, self.device, self.dtype = shape, device, dtype
+        self.weights = {
+            name: tensor.to(device, dtype if name.rsplit(".", 2)[-2:][0] in BLOCK_LINEARS else torch.float32)
+            for name, tensor in weights.items()
+        }
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        """Unit embeddings [B·R, embedding] for the inputs that export/README.md describes."""
+        prompts, gates = inputs["prompts"].unbind(1), inputs["gates"]  # layers of [B, S, W]; [B, layers, S]
+        x, slots = self._embed(inputs, prompts[0])
+        count = x.shape[1]
+        hidden = (1 - gates.cummax(dim=1).values) * HIDDEN  # a slot draws no attention until it is first written
+        hidden = F.pad(hidden, (count, 0))[:, :, None, None]  # [B, layers, 1, 1, T]
+        bias = (hidden + inputs["attention"] if "attention" in inputs else hidden).to(self.dtype)
+        x = torch.cat([x, slots], dim=1)
+        for layer in range(self.shape.layers):
+            if layer > 0:
+                x[:, count:] = torch.lerp(x[:, count:].clone(), prompts[layer], gates[:, layer, :, None])
+            last = layer == self.shape.layers - 1
+            x = self._block(x, layer, bias[:, layer], (lambda rows: self._read(rows, inputs)) if last else None)
+        x = self._norm(self._pool(x), "final_norm")
+        if "projection.weight" in self.weights:
+            x = self._linear(x, "projection")
+        return F.normalize(x, dim=-1)
+
+    def _block(self, x: Tensor, layer: int, bias: Tensor, read: Callable[[Tensor], Tensor] | None) -> Tensor:
+        def heads(rows: Tensor, name: str) -> Tensor:
+            return self._linear(rows, f"{layer}.{name}").unflatten(-1, (self.shape.heads, -1)).transpose(1, 2)
+
+        normed = self._norm(x, f"{layer}.norm1").to(self.dtype)
+        key, value = heads(normed, "key"), heads(normed, "value")
+        if read is not None:  # the last block computes only the rows that are read out
+            x, normed = read(x), read(normed)
+            bias = bias if bias.shape[-2] == 1 else read(bias[:, 0])[:, None]
+        attended = F.scaled_dot_product_attention(heads(normed, "query"), key, value, bias, scale=1.0)
+        x = x + self._linear(attended.transpose(1, 2).flatten(2), f"{layer}.out")
+        inner = self._linear(self._norm(x, f"{layer}.norm2").to(self.dtype), f"{layer}.fc1")
+        return x + self._linear(_ACTIVATIONS[self.shape.activation](inner), f"{layer}.fc2")
+
+    def _linear(self, x: Tensor, name: str) -> Tensor:
+        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def _norm(self, x: Tensor, name: str) -> Tensor:
+        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+        return F.layer_norm(x, weight.shape, weight, bias, self.shape.norm_eps)
+
+    @abstractmethod
+    def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:
+        """The input's tokens [B, T−S, W] and the first layer's slots [B, S, W]."""
+
+    @abstractmethod
+    def _read(self, x: Tensor, inputs: Inputs) -> Tensor:
+        """[B, T, ·] → [B, R, ·]."""
+
+    @abstractmethod
+    def _pool(self, rows: Tensor) -> Tensor:
+        """[B, R, W] → one row per embedding."""
+
+
+class ImageTower(Tower):
+    shape: ImageTowerShape
+
+    def __init__(self, shape: ImageTowerShape, weights: Weights, device: str, dtype: torch.dtype) -> None:
+        super().__init__(shape, weights, device, dtype)
+        self._mean = 255 * torch.tensor(shape.mean, device=device)
+        self._std = 255 * torch.tensor(shape.std, device=device)
+
+    def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:
+        pixels, patch = (inputs["image"].float() - self._mean) / self._std, self.shape.patch_size
+        patches = pixels.unflatten(2, (-1, patch)).unflatten(1, (-1, patch)).transpose(2, 3).flatten(3).flatten(1, 2)
+        class_token = self.weights["class_token"].expand(len(pixels), 1, -1)
+        x = torch.cat([class_token, self._linear(patches, "patch")], dim=1) + self.weights["positions"]
+        if "pre_norm.weight" in self.weights:
+            return self._norm(x, "pre_norm"), self._norm(first_prompts, "pre_norm")
+        return x, first_prompts
+
+    def _read(self, x: Tensor, inputs: Inputs) -> Tensor:
+        return x[:, :1] if self.shape.pooling == "class" else x[:, 1 : len(self.weights["positions"])]
+
+    def _pool(self, rows: Tensor) -> Tensor:
+        return rows.mean(dim=1)
+
+
+class TextTower(Tower):
+    """Reads all classes as one packed sequence, so B is 1."""
+
+    def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:
+        positions = self.weights["positions"]
+        x = F.embedding(inputs["tokens"], self.weights["vocabulary"]) + F.embedding(inputs["positions"], positions)
+        return x[None], first_prompts + positions[1 : 1 + first_prompts.shape[1]]
+
+    def _read(self, x: Tensor, inputs: Inputs) -> Tensor:
+        return inputs["readout"].to(x.dtype) @ x
+
+    def _pool(self, rows: Tensor) -> Tensor:
+        return rows[0]
+
+
+def make_tower(
+    backbone: Backbone, weights: Weights, tower: str, device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> Tower:
+    """`tower` is "image" or "text"."""
+    own = tower_weights(backbone, weights, tower)
+    if tower == "image":
+        return ImageTower(backbone.architecture.image, own, device, dtype)
+    return TextTower(tower_shape(backbone, tower), own, device, dtype)

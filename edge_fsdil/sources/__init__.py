@@ -1,0 +1,1 @@
+"""Frames and pictures, and the one preprocessing path. No PyTorch."""

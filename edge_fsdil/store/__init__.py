@@ -1,0 +1,1 @@
+"""What lives on disk: versions, the pointer, site settings and backbones. No PyTorch."""

@@ -1,0 +1,78 @@
+"""Owner-only writes that survive a power cut, and locks that die with their process."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from edge_fsdil.core.errors import EdgeFsdilError, summarize
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def writing(place: Path) -> Iterator[None]:
+    """Turn the system's refusal to write into advice."""
+    try:
+        yield
+    except OSError as error:
+        raise EdgeFsdilError(
+            f"Cannot write to {place}: {summarize(error)}.",
+            "Free some space or correct the permissions, then try again; what was stored before is intact.",
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch file; once it is written, it takes the place of `path` whole or not at all."""
+    with writing(path):
+        descriptor, name = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
+        os.close(descriptor)
+        partial = Path(name)
+        try:
+            yield partial
+            partial.chmod(0o600)
+            sync(partial)
+            partial.replace(path)
+            sync(path.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_private_folder(path: Path) -> None:
+    with writing(path):
+        if not path.is_dir():
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            sync(path.parent)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only writer of a folder, and clear away what a killed one left."""
+    make_private_folder(folder)
+    lock = FileLock(folder / ".lock", mode=0o600)
+    with writing(folder):
+        lock.acquire()
+    try:
+        with writing(folder):
+            for leftover in folder.rglob(f"{PARTIAL_PREFIX}*"):
+                leftover.unlink()
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,103 @@
+"""A version as one safetensors file, with a JSON manifest and a checksum in its header."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from edge_fsdil.core.arrays import Arrays, checksum
+from edge_fsdil.core.backbone import Backbone
+from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.head import Head
+from edge_fsdil.core.prompts import Prompts
+from edge_fsdil.core.region import Region
+from edge_fsdil.core.statistics import DomainStatistics
+from edge_fsdil.core.version import ClassEntry, Origin, Version
+
+FORMAT = 1
+
+
+class DamagedError(EdgeFsdilError):
+    """A file that is not what was written."""
+
+
+class DomainEntry(msgspec.Struct, frozen=True):
+    domain: str
+    version: int
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    number: int
+    parent: int | None
+    origin: Origin
+    backbone: Backbone
+    region: Region | None
+    classes: tuple[ClassEntry, ...]
+    next_class_id: int
+    method: str | None
+    statistics: tuple[DomainEntry, ...]
+
+
+def require_known_format(found: int, place: Path) -> None:
+    if found > FORMAT:
+        raise EdgeFsdilError(
+            f"{place} is in format {found}, from a newer edge-fsdil; this one reads format {FORMAT}.",
+            "Upgrade edge-fsdil. Nothing was changed.",
+        )
+
+
+def encode_version(version: Version) -> bytes:
+    manifest = msgspec.json.encode(msgspec.convert(version, Manifest, from_attributes=True))
+    tensors = {f"state.{name}": tensor for name, tensor in version.state.items()}
+    tensors |= _tensors_of("prompts", version.prompts) | _tensors_of("head", version.head)
+    for index, record in enumerate(version.statistics):
+        tensors |= _tensors_of(f"statistics.{index}", record)
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in sorted(tensors.items())}
+    header = {"format": str(FORMAT), "manifest": manifest.decode(), "sha256": checksum(manifest, tensors.items())}
+    return safetensors.numpy.save(tensors, header)
+
+
+def read_manifest(path: Path) -> Manifest:
+    """The header alone, which is quick; only `read_version` verifies the checksum."""
+    return _read(path, with_tensors=False)[0]
+
+
+def read_version(path: Path) -> Version:
+    manifest, tensors = _read(path, with_tensors=True)
+    groups: dict[str, Arrays] = {}
+    for name, tensor in tensors.items():
+        group, field = name.split(".", 1) if name.startswith("state.") else name.rsplit(".", 1)
+        groups.setdefault(group, {})[field] = tensor
+    statistics = tuple(
+        DomainStatistics(entry.domain, entry.version, **groups[f"statistics.{index}"])
+        for index, entry in enumerate(manifest.statistics)
+    )
+    described = msgspec.structs.asdict(manifest) | {"statistics": statistics}
+    return Version(
+        **described, state=groups.get("state", {}), prompts=Prompts(**groups["prompts"]), head=Head(**groups["head"])
+    )
+
+
+def _tensors_of(prefix: str, record: Any) -> Arrays:
+    values = {field.name: getattr(record, field.name) for field in fields(record)}
+    return {f"{prefix}.{name}": value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _read(path: Path, with_tensors: bool) -> tuple[Manifest, Arrays]:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            require_known_format(int(header["format"]), path)
+            tensors = {name: file.get_tensor(name) for name in sorted(file.keys())} if with_tensors else {}
+        if with_tensors and checksum(header["manifest"].encode(), tensors.items()) != header["sha256"]:
+            raise ValueError("its checksum does not match")
+        return msgspec.json.decode(header["manifest"], type=Manifest), tensors
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise DamagedError(
+            f"{path} is damaged or is not a version ({summarize(error)}).",
+            "Choose another version from `edge-fsdil history`, or load a backup.",
+        ) from error
