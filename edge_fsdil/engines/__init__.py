@@ -1,1 +1,1 @@
-"""TensorRT, ONNX Runtime and PyTorch behind one interface, with the build cache and parity check."""
+"""TensorRT, ONNX Runtime and PyTorch behind one interface, with the build cache and the parity check."""

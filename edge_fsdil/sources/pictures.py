@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 import pi_heif
@@ -15,6 +15,13 @@ from edge_fsdil.core.region import Region
 
 pi_heif.register_heif_opener()
 
+
+class Prepared(NamedTuple):
+    """The result of `prepare`, held in place of a whole frame."""
+
+    pixels: Array
+
+
 Picture = Array | Image.Image | str | os.PathLike[str]
 Color = Literal["rgb", "bgr"]
 
@@ -23,8 +30,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "HEIF", "PPM", "AVIF")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
-def prepare(picture: Picture, size: int, region: Region | None = None, color: Color = "rgb") -> Array:
+def prepare(picture: Picture | Prepared, size: int, region: Region | None = None, color: Color = "rgb") -> Array:
     """uint8 RGB [size, size, 3]: the region, or all of the picture, stretched to a square."""
+    if isinstance(picture, Prepared):
+        return picture.pixels
     image = to_image(picture, color)
     if region is not None:
         image = image.crop(region.box(*image.size))

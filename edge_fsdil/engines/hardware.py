@@ -1,0 +1,89 @@
+"""What this machine is, found without importing PyTorch."""
+
+import ctypes
+import os
+import platform
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path("/")
+
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: str
+    multiprocessors: int
+    cuda: int
+
+
+def system_file(path: str) -> str:
+    """Empty where the file is missing, as it is in containers and on other systems."""
+    with suppress(OSError):
+        return (ROOT / path).read_text(errors="replace").replace("\0", " ").strip()
+    return ""
+
+
+def board() -> str:
+    """A Jetson's model and chip; empty on any other machine."""
+    described = f"{system_file('proc/device-tree/model')} {system_file('proc/device-tree/compatible')}".strip()
+    return described if "tegra" in described or l4t_release() else ""
+
+
+def l4t_release() -> str:
+    found = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", system_file("etc/nv_tegra_release"))
+    return f"{found[1]}.{found[2]}" if found else ""
+
+
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.*)", system_file("proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_has_bf16() -> bool:
+    return bool(_cpu_features() & {"avx512_bf16", "amx_bf16", "bf16"})
+
+
+def cpu_has_int8() -> bool:
+    """Without these instructions, 8-bit products can saturate."""
+    return bool(_cpu_features() & {"avx512_vnni", "avx_vnni", "amx_int8", "asimddp"})
+
+
+def _cpu_features() -> set[str]:
+    found = re.search(r"^(?:flags|Features)\s*: (.*)", system_file("proc/cpuinfo"), re.MULTILINE)
+    return set(found[1].split()) if found else set()
+
+
+@cache
+def gpu() -> Gpu | None:
+    """Asks the driver itself, which is there whichever CUDA packages are."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, number, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+
+    def attribute(which: int) -> int:
+        driver.cuDeviceGetAttribute(ctypes.byref(number), which, device)
+        return number.value
+
+    driver.cuDeviceGetName(name, len(name), device)
+    capability = f"{attribute(_CAPABILITY_MAJOR)}.{attribute(_CAPABILITY_MINOR)}"
+    multiprocessors = attribute(_MULTIPROCESSORS)
+    driver.cuDriverGetVersion(ctypes.byref(number))
+    return Gpu(name.value.decode(), capability, multiprocessors, number.value)
+
+
+def describe() -> str:
+    found = gpu()
+    return f"{cpu_name()}, {cpu_count()} cores, {found.name if found else 'no GPU'}"

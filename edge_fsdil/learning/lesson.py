@@ -1,0 +1,57 @@
+"""Labelled pictures, in memory only."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.limits import MAX_IMAGES_PER_LEARN
+from edge_fsdil.core.region import Region
+from edge_fsdil.core.version import Version
+from edge_fsdil.sources.pictures import Color, Picture, Prepared, prepare
+
+_CACHE_BYTES = 1 << 30  # past it, files are decoded again each epoch
+
+PicturesByClass = Mapping[str, Iterable[Picture | Prepared]]
+
+
+class Lesson:
+    def __init__(
+        self, version: Version, pictures: PicturesByClass, region: Region | None = None, color: Color = "rgb"
+    ) -> None:
+        self.pictures: list[Picture | Prepared] = []
+        labels: list[int] = []
+        for name in sorted(pictures, key=version.class_index):
+            own = pictures[name]
+            if isinstance(own, str) or not isinstance(own, Iterable):
+                raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
+            self.pictures += own
+            labels += [version.class_index(name)] * (len(self.pictures) - len(labels))
+        if not 0 < len(labels) <= MAX_IMAGES_PER_LEARN:
+            raise EdgeFsdilError(
+                f"There are {len(labels):,} pictures, and 1 to {MAX_IMAGES_PER_LEARN:,} are needed.",
+                "Give a few for each class; --shots N takes N from each folder.",
+            )
+        self.labels = np.array(labels)  # indices into the version's classes
+        self.present = np.unique(self.labels)
+        self.region = region
+        self._class_names = version.class_names
+        size = version.backbone.image_size
+        self.pixels = lru_cache(_CACHE_BYTES // (3 * size * size))(
+            lambda index: prepare(self.pictures[index], size, region, color)
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, indices: Sequence[int] | Array) -> Array:
+        return np.stack([self.pixels(int(index)) for index in indices])
+
+    def describe(self, index: int) -> str:
+        """A shot, in words that let its owner find it."""
+        picture, label = self.pictures[index], self.labels[index]
+        if isinstance(picture, str) or hasattr(picture, "__fspath__"):
+            return str(picture)
+        return f"shot {index - np.searchsorted(self.labels, label) + 1} of {self._class_names[label]!r}"

@@ -1,0 +1,52 @@
+"""The frozen towers as learning sees them, opened when first needed."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from edge_fsdil.core.arrays import Array, chunks
+from edge_fsdil.core.backbone import Backbone
+from edge_fsdil.core.prompts import Embed, Prompts
+from edge_fsdil.engines.device_config import DeviceConfig
+from edge_fsdil.engines.interface import Choice
+from edge_fsdil.engines.selection import Towers, select
+
+Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    pass
+
+
+class Workbench:
+    """Statistics and accuracies come from `deployed`, the engine that will classify, rounding errors and all."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        config: DeviceConfig,
+        deployed: Embed,
+        engine: str = "auto",
+        precision: str = "auto",
+        progress: Progress = no_progress,
+    ) -> None:
+        self.backbone, self.config, self.progress = backbone, config, progress
+        self._deployed, self._engine, self._precision = deployed, engine, precision
+
+    @cached_property
+    def towers(self) -> Towers:
+        precision = "auto" if self._precision == "int8" else self._precision
+        return select(self.backbone, "learning", self.config, self._engine, precision)
+
+    @property
+    def choice(self) -> Choice | None:
+        """The learning engine, if one was needed."""
+        return self.towers.recipe.choice if "towers" in self.__dict__ else None
+
+    def embed(self, prompts: Prompts, batch: Callable[[Sequence[int]], Array], count: int, stage: str) -> Array:
+        parts, layers = [], self.backbone.architecture.image.layers
+        for part in chunks(count, self.config.image_chunk):
+            parts.append(prompts.embed(self._deployed, layers, batch(range(count)[part]))[0])
+            self.progress(stage, part.stop, count)
+        return np.concatenate(parts)

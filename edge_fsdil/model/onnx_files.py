@@ -1,0 +1,26 @@
+"""A tower as ONNX files in a folder."""
+
+from pathlib import Path
+
+from edge_fsdil.core.backbone import Backbone
+from edge_fsdil.model.forward_graph import ForwardGraph
+from edge_fsdil.model.gradient_graph import GradientGraph
+from edge_fsdil.model.graph import Graph, WeightFile
+from edge_fsdil.model.int8_graph import Int8Graph
+from edge_fsdil.model.tower import Weights, tower_shape, tower_weights
+
+
+def write_tower(
+    folder: Path, backbone: Backbone, weights: Weights, tower: str, precision: str, gradients: bool
+) -> list[Path]:
+    """Write TOWER.onnx and, if asked, TOWER_gradients.onnx; both read TOWER.weights."""
+    arrays = {name: tensor.numpy() for name, tensor in tower_weights(backbone, weights, tower).items()}
+    weight_file = WeightFile(folder / f"{tower}.weights")
+    writer = Int8Graph if precision == "int8" and tower == "image" else ForwardGraph
+    forward = writer(Graph(weight_file, precision == "fp16"), backbone, tower_shape(backbone, tower), arrays)
+    graphs = {folder / f"{tower}.onnx": forward.graph}
+    if gradients:
+        graphs[folder / f"{tower}_gradients.onnx"] = GradientGraph(Graph(weight_file, precision == "fp16"), forward).graph
+    for path, graph in graphs.items():
+        graph.save(path)
+    return list(graphs)
