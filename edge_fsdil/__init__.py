@@ -1,1 +1,7 @@
+"""A camera classifier that keeps learning on the device, and stores no pictures."""
 
+from edge_fsdil.api.classifier import Classifier
+from edge_fsdil.api.results import LearnResult, Prediction, Runtime, Score, Status, VersionInfo
+from edge_fsdil.core.errors import EdgeFsdilError
+
+__all__ = ["Classifier", "EdgeFsdilError", "LearnResult", "Prediction", "Runtime", "Score", "Status", "VersionInfo"]

@@ -1,8 +1,10 @@
 """The description of a backbone: all that is needed to find, check and run its frozen weights."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from edge_fsdil.core.limits import MAX_IMAGE_SIZE
 
 DEFAULT_BACKBONE = "ViT-B-16-quickgelu/openai"
 SMALL_BACKBONE = "facebook/dinov2-small"
@@ -43,9 +45,9 @@ class Architecture(Struct, frozen=True):
 
 class Backbone(Struct, frozen=True):
     name: str
-    sha256: str  # of the architecture and the weights
+    sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]  # of the architecture and the weights
     architecture: Architecture
-    image_size: int
+    image_size: Annotated[int, Meta(ge=1, le=MAX_IMAGE_SIZE)]
     resize: Literal["stretch-bicubic"] = "stretch-bicubic"
 
     @property

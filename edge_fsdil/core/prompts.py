@@ -45,6 +45,10 @@ class Prompts:
 
         if self.keys is None:
             return run(self.tokens), None
-        mixture = softmax(run(self.tokens[0, :0]) @ self.keys.T)  # the query comes from the unprompted tower
-        entropy = -(mixture * np.log(np.maximum(mixture, 1e-30))).sum(axis=1)
-        return run(np.tensordot(mixture, self.tokens, axes=1)), entropy
+        scores = run(self.tokens[0, :0]) @ self.keys.T  # the query comes from the unprompted tower
+        mixture = softmax(scores)
+        return run(self.tokens_for(scores)), -(mixture * np.log(np.maximum(mixture, 1e-30))).sum(axis=1)
+
+    def tokens_for(self, scores: Array) -> Array:
+        """[images, depth, slots, width] from each image's scores for the keys."""
+        return np.tensordot(softmax(scores), self.tokens, axes=1)

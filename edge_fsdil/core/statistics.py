@@ -16,6 +16,7 @@ class DomainStatistics:
     means: Array  # [classes, embedding]
     scatter_root: Array  # [rank, embedding]; the pooled within-class scatter is rootᵀ·root
     drift: Array  # [classes, embedding]; how far later prompts are estimated to have moved the means
+    absorbed: tuple[str, ...] = ()  # other domains whose sums were added to these
 
     @classmethod
     def measure(cls, domain: str, version: int, embeddings: Array, labels: Array) -> "DomainStatistics":
@@ -34,6 +35,18 @@ class DomainStatistics:
     @property
     def degrees_of_freedom(self) -> int:
         return int(self.counts.sum()) - len(self.counts)
+
+    def merged(self, other: "DomainStatistics", version: int) -> "DomainStatistics":
+        """The sums over both sets of pictures, as they are estimated to be under `version`'s prompts."""
+        class_ids, rows = np.unique(np.concatenate([self.class_ids, other.class_ids]), return_inverse=True)
+        weights = np.concatenate([self.counts, other.counts])[:, None]
+        parts = np.concatenate([self.current_means, other.current_means])
+        counts, sums = np.bincount(rows, weights[:, 0]).astype(np.int64), np.zeros((len(class_ids), parts.shape[1]))
+        np.add.at(sums, rows, weights * parts)
+        means = (sums / counts[:, None]).astype(np.float32)
+        root = scatter_root(np.concatenate([self.scatter_root, other.scatter_root, weights**0.5 * (parts - means[rows])]))
+        absorbed = tuple(dict.fromkeys([self.domain, *self.absorbed, other.domain, *other.absorbed]))[1:]
+        return DomainStatistics(self.domain, version, class_ids, counts, means, root, 0 * means, absorbed)
 
     def without(self, class_id: int) -> "DomainStatistics":
         """The pooled scatter cannot be unmixed, so it keeps the removed class's spread, scaled to the rest."""

@@ -69,7 +69,7 @@ class Version:
 
     @property
     def domains(self) -> list[str]:
-        return list(dict.fromkeys(record.domain for record in self.statistics))
+        return list(dict.fromkeys(name for record in self.statistics for name in (record.domain, *record.absorbed)))
 
     @cached_property
     def _class_indices(self) -> dict[str, int]:

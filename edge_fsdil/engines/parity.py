@@ -16,7 +16,7 @@ from edge_fsdil.sources.pictures import prepare
 from edge_fsdil.sources.scene import LIGHTS, STATES, gate_picture
 
 # The least cosine of embeddings, and of gradients.
-THRESHOLDS = {"fp32": (0.9999, 0.9999), "fp16": (0.998, 0.99), "bf16": (0.995, 0.97), "int8": (0.97, 1.0)}
+THRESHOLDS = {"fp32": (0.9999, 0.9999), "fp16": (0.998, 0.99), "bf16": (0.995, 0.97), "int8": (0.98, 1.0)}
 
 
 def check_parity(recipe: Recipe, engines: dict[str, Engine], weights: Weights) -> Verdict:

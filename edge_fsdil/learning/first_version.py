@@ -12,6 +12,7 @@ from edge_fsdil.core.prompts import Prompts, prompt_inputs
 from edge_fsdil.core.texts import pack_texts, text_chunks
 from edge_fsdil.core.version import ClassEntry, Origin, Version
 from edge_fsdil.engines.pytorch import TorchEngine
+from edge_fsdil.model.activations import neutral_text_tokens, neutral_vision_tokens
 from edge_fsdil.model.backbones import load_weights, obtain_backbone
 from edge_fsdil.model.tower import make_tower
 
@@ -23,11 +24,13 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
     cleaned = clean_class_names(names)
     backbone = obtain_backbone(backbone_name, image_size)
     classes, text = class_entries(backbone, cleaned, 0), backbone.architecture.text
-    state, head = {}, Head.of(np.zeros((0, backbone.architecture.embedding_width)), np.zeros(0))
+    weights, tokens = load_weights(backbone), [entry.tokens for entry in classes]
+    state = {"neutral.vision": neutral_vision_tokens(backbone, make_tower(backbone, weights, "image"))}
+    head = Head.of(np.zeros((0, backbone.architecture.embedding_width)), np.zeros(0))
     if text is not None:
-        weights, tokens = load_weights(backbone), [entry.tokens for entry in classes]
         state["context"] = weights["text.vocabulary"][list(text.prefix_tokens[1:])].numpy()
         engine, prompts = TorchEngine(make_tower(backbone, weights, "text")), prompt_inputs(state["context"][None], text.layers, 1)
+        state["neutral.text"] = neutral_text_tokens(text, engine.tower, state["context"])
         rows = [engine.embed(pack_texts(text, tokens[part]) | prompts) for part in text_chunks(tokens, _CHUNK_TOKENS)]
         head = Head.of(backbone.architecture.logit_scale * np.concatenate(rows), np.arange(len(classes)))
     return Version(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,7 +15,20 @@ from edge_fsdil.sources.pictures import Color, Picture, Prepared, prepare
 
 _CACHE_BYTES = 1 << 30  # past it, files are decoded again each epoch
 
+Item = TypeVar("Item")
 PicturesByClass = Mapping[str, Iterable[Picture | Prepared]]
+
+
+def choose_shots(
+    pictures: Mapping[str, Sequence[Item]], shots: int | None, seed: int
+) -> tuple[dict[str, list[Item]], dict[str, list[Item]]]:
+    """That many of each class at random, or all; and the rest, shuffled."""
+    random, chosen, rest = np.random.default_rng(seed), {}, {}
+    for name, own in pictures.items():
+        order = random.permutation(len(own))
+        chosen[name] = [own[index] for index in sorted(order[:shots])]
+        rest[name] = [own[index] for index in order[len(chosen[name]) :]]
+    return chosen, rest
 
 
 class Lesson:

@@ -10,8 +10,9 @@ from edge_fsdil.learning.augment import view_of
 from edge_fsdil.learning.averaging import MovingAverage, average_shares
 from edge_fsdil.learning.method import Task, Trained
 from edge_fsdil.learning.pgo import project
-from edge_fsdil.learning.prompt_model import CLASS_MATRIX, MASKED, Parameters, PromptModel, starting_state
+from edge_fsdil.learning.prompt_model import MASKED, Parameters, PromptModel
 from edge_fsdil.learning.schedule import Schedule
+from edge_fsdil.learning.starting_state import CLASS_MATRIX, starting_state
 
 EPOCHS, LEARNING_RATE = 20, 0.002
 FEW_SHOTS = 8
@@ -38,8 +39,7 @@ class PgoBen:
         self._absent[self.lesson.present] = False
         self._teacher_logits: dict[tuple[int, int], Tensor] = {}
         if self.has_teacher and self.consults_teacher():
-            previous = task.parent.state | {name: self.start[name] for name in self.start.keys() & {CLASS_MATRIX}}
-            self._teacher = PromptModel(task.parent, previous, task.bench.towers).frozen()
+            self._teacher = self._previous_model().frozen()
 
     def train(self) -> Trained:
         settings, theta = self.settings, self.model.parameters
@@ -57,6 +57,9 @@ class PgoBen:
         self.model.parameters = average.values
         return self.model.deploy()
 
+    def untrained(self) -> Trained:
+        return self._previous_model().deploy()
+
     def consults_teacher(self) -> bool:
         return self.settings.projection
 
@@ -70,6 +73,11 @@ class PgoBen:
             return gradients[0]
         task, knowledge = gradients
         return {name: project(task[name], knowledge[name]) for name in task}
+
+    def _previous_model(self) -> PromptModel:
+        """The parent's prompts, if it has any, with a row for each class that appears for the first time."""
+        rows = {name: self.start[name] for name in self.start.keys() & {CLASS_MATRIX}}
+        return PromptModel(self.task.parent, self.task.parent.state | rows, self.task.bench.towers)
 
     def _gradients(self, view: int, indices: Array) -> list[Parameters]:
         images, labels = view_of(self.lesson, indices, view, self.settings), torch.from_numpy(self.lesson.labels[indices])

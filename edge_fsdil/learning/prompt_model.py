@@ -3,6 +3,7 @@
 vision.L, text.L        a layer's tokens [slots, width], on the side that has its own
 projector.L.weight/bias makes the other side's tokens from them
 context                 added to the text's first tokens; starts as "a photo of a"
+scale.vision, scale.text  fixed factors from θ's size to each layer's own
 class.weight            the class matrix of a tower without text; a class not yet seen has a zero row
 """
 
@@ -18,45 +19,15 @@ from edge_fsdil.core.head import Head
 from edge_fsdil.core.prompts import PROMPT_LENGTH, Prompts
 from edge_fsdil.core.version import Version
 from edge_fsdil.engines.selection import Towers
-from edge_fsdil.learning.method import PER_CLASS, Task, Trained
+from edge_fsdil.learning.method import Trained
 from edge_fsdil.learning.prompted_towers import ImageSide, TextSide
+from edge_fsdil.learning.starting_state import CLASS_MATRIX
 
-CLASS_MATRIX = PER_CLASS + "weight"
 MASKED = -1e4  # a logit that takes no part
-_TOKEN_SPREAD = 0.02
 _PARTS = ("vision.", "text.", "projector.", "context", CLASS_MATRIX)
 
 Parameters = dict[str, Tensor]
 Losses = Callable[[Tensor, slice], Sequence[Tensor]]  # from a chunk's logits, and its place in the batch
-
-
-def has_prompts(state: Arrays) -> bool:
-    return "vision.0" in state or "text.0" in state
-
-
-def starting_state(task: Task) -> Arrays:
-    """The parent's parameters, with new ones where it has none."""
-    architecture, settings, state = task.parent.backbone.architecture, task.settings, dict(task.parent.state)
-    image, text = architecture.image, architecture.text
-    if text is None:
-        matrix = state.get(CLASS_MATRIX, np.zeros((len(task.parent.classes), architecture.embedding_width))).copy()
-        for label in task.lesson.present:
-            if not matrix[label].any():
-                matrix[label] = normalize(task.embeddings[task.lesson.labels == label].mean(axis=0))
-        state[CLASS_MATRIX] = matrix
-    if not has_prompts(state):
-        random = np.random.default_rng(settings.seed)
-        widths = {"vision": image.width} | ({"text": text.width} if text else {})
-        source, target = ("text", "vision") if settings.direction == "text-to-vision" else ("vision", "text")
-        projected = text is not None and settings.direction != "none"
-        for layer in range(min(settings.depth, image.layers, (text or image).layers)):
-            for side in [source] if projected else widths:
-                state[f"{side}.{layer}"] = random.normal(0, _TOKEN_SPREAD, (PROMPT_LENGTH, widths[side]))
-            if projected:
-                bound = widths[source] ** -0.5
-                state[f"projector.{layer}.weight"] = random.uniform(-bound, bound, (widths[target], widths[source]))
-                state[f"projector.{layer}.bias"] = random.uniform(-bound, bound, widths[target])
-    return {name: array.astype(np.float32) for name, array in state.items()}
 
 
 class PromptModel:
@@ -64,6 +35,7 @@ class PromptModel:
         self.parameters = {
             name: torch.tensor(array, requires_grad=True) for name, array in state.items() if name.startswith(_PARTS)
         }
+        self._fixed = {name: array for name, array in state.items() if name.startswith(("scale.", "neutral."))}
         self._version, self._scale = version, version.backbone.architecture.logit_scale
         self._depth = sum(f"vision.{layer}" in state or f"text.{layer}" in state for layer in range(len(state)))
         self._images = ImageSide(towers)
@@ -104,21 +76,20 @@ class PromptModel:
         matrix = self._class_matrix(self._class_source())[self.known].numpy()
         head = Head.of(self._scale * matrix, self._version.class_ids[self.known.numpy()])
         state = {name: tensor.detach().numpy() for name, tensor in self.parameters.items()}
-        return Trained(state, Prompts(self._tokens("vision").detach().numpy()), head)
+        return Trained(self._fixed | state, Prompts(self._tokens("vision").detach().numpy()), head)
 
     def _tokens(self, side: str) -> Tensor:
         """[depth, slots, width]"""
         theta, other = self.parameters, "text" if side == "vision" else "vision"
         if self._depth == 0:
             return torch.zeros(0, PROMPT_LENGTH, self._version.backbone.architecture.image.width)
-        if f"{side}.0" in theta:
-            return torch.stack([theta[f"{side}.{layer}"] for layer in range(self._depth)])
-        return torch.stack(
-            [
-                F.linear(theta[f"{other}.{layer}"], theta[f"projector.{layer}.weight"], theta[f"projector.{layer}.bias"])
-                for layer in range(self._depth)
-            ]
-        )
+        layers = [
+            theta[f"{side}.{layer}"]
+            if f"{side}.0" in theta
+            else F.linear(theta[f"{other}.{layer}"], theta[f"projector.{layer}.weight"], theta[f"projector.{layer}.bias"])
+            for layer in range(self._depth)
+        ]
+        return torch.stack(layers) * torch.tensor(self._fixed[f"scale.{side}"])[:, None, None]
 
     def _class_source(self) -> Tensor:
         """What the class matrix is made from: the text tower's tokens, or the matrix itself."""

@@ -29,6 +29,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     weight_decay: Weight = 5e-4
     depth: Count = 9
     direction: Literal["vision-to-text", "text-to-vision", "none"] = "vision-to-text"
+    start: Literal["neutral", "random"] = "neutral"
     projection: bool = True
     average: Literal["beta", "ema", "none"] = "beta"
     beta: Annotated[float, Meta(gt=0, le=100)] = 0.5

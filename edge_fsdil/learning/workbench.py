@@ -1,6 +1,6 @@
 """The frozen towers as learning sees them, opened when first needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from edge_fsdil.core.prompts import Embed, Prompts
 from edge_fsdil.engines.device_config import DeviceConfig
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import Towers, select
+from edge_fsdil.learning.lesson import Lesson
 
 Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all
 
@@ -44,9 +45,9 @@ class Workbench:
         """The learning engine, if one was needed."""
         return self.towers.recipe.choice if "towers" in self.__dict__ else None
 
-    def embed(self, prompts: Prompts, batch: Callable[[Sequence[int]], Array], count: int, stage: str) -> Array:
+    def embed(self, prompts: Prompts, lesson: Lesson, stage: str) -> Array:
         parts, layers = [], self.backbone.architecture.image.layers
-        for part in chunks(count, self.config.image_chunk):
-            parts.append(prompts.embed(self._deployed, layers, batch(range(count)[part]))[0])
-            self.progress(stage, part.stop, count)
+        for part in chunks(len(lesson), self.config.image_chunk):
+            parts.append(prompts.embed(self._deployed, layers, lesson.batch(range(len(lesson))[part]))[0])
+            self.progress(stage, part.stop, len(lesson))
         return np.concatenate(parts)

@@ -33,6 +33,8 @@ def tower_weights(backbone: Backbone, weights: Weights, tower: str) -> Weights:
     shape = tower_shape(backbone, tower)
     for layer in range(shape.layers):
         own[f"{layer}.query.scale"] = torch.full((shape.width,), (shape.width // shape.heads) ** -0.5)
+        # It cancels in the softmax, but is large enough to cost 16-bit scores most of their digits.
+        own[f"{layer}.key.bias"] = torch.zeros(shape.width)
     for linear in [name.removesuffix(".scale") for name in own if name.endswith(".scale")]:
         scale = own.pop(f"{linear}.scale")
         own[f"{linear}.weight"] = own[f"{linear}.weight"] * scale[:, None]
@@ -58,11 +60,18 @@ def _resized_positions(positions: Tensor, shape: ImageTowerShape, side: int) -> 
     return torch.cat([positions[:1], grid[0].flatten(1).T])
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    if query.requires_grad and query.is_cpu:  # the fused kernel's backward pass is up to six times slower there
+        return (query @ key.mT + bias).softmax(dim=-1) @ value
+    return F.scaled_dot_product_attention(query, key, value, bias, scale=1.0)
+
+
 class Tower(ABC):
     """Matrix products run in `dtype`; the residual stream, normalisation and output stay in FP32."""
 
     def __init__(self, shape: TowerShape, weights: Weights, device: str, dtype: torch.dtype) -> None:
         self.shape, self.device, self.dtype = shape, device, dtype
+        self.seen: dict[str, tuple[Tensor, Tensor]] | None = None  # filled for activations.py
         self.weights = {
             name: tensor.to(device, dtype if name.rsplit(".", 2)[-2:][0] in BLOCK_LINEARS else torch.float32)
             for name, tensor in weights.items()
@@ -96,7 +105,7 @@ class Tower(ABC):
         if read is not None:  # the last block computes only the rows that are read out
             x, normed = read(x), read(normed)
             bias = bias if bias.shape[-2] == 1 else read(bias[:, 0])[:, None]
-        attended = F.scaled_dot_product_attention(heads(normed, "query"), key, value, bias, scale=1.0)
+        attended = _attend(heads(normed, "query"), key, value, bias)
         x = x + self._linear(attended.transpose(1, 2).flatten(2), f"{layer}.out")
         inner = self._linear(self._norm(x, f"{layer}.norm2").to(self.dtype), f"{layer}.fc1")
         return x + self._linear(_ACTIVATIONS[self.shape.activation](inner), f"{layer}.fc2")
@@ -106,7 +115,10 @@ class Tower(ABC):
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        return F.layer_norm(x, weight.shape, weight, bias, self.shape.norm_eps)
+        normed = F.layer_norm(x, weight.shape, weight, bias, self.shape.norm_eps)
+        if self.seen is not None:
+            self.seen.setdefault(name, (x, normed))
+        return normed
 
     @abstractmethod
     def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.sources.address import CameraAddress
@@ -43,7 +45,7 @@ class Camera:
         self.address = address
         self.frames: Newest[Frame] = Newest()
         self._warmup_seconds = warmup_seconds
-        self._count = 0
+        self._count, self._last_new = 0, 0.0
         self._failure: EdgeFsdilError | None = None
         self._stop = threading.Event()
         self._reader = threading.Thread(target=self._run, name="camera", daemon=True)
@@ -105,10 +107,15 @@ class Camera:
 
     def _take(self, capture: Any) -> bool:
         received, pixels = capture.read()
-        if received:
-            self.frames.put(Frame(pixels, self._count, time.time()))
-            self._count += 1
-        return bool(received)
+        if not received:
+            return False
+        last = self.frames.item
+        if self.address.kind in ("usb", "csi") and last and np.array_equal(pixels, last.pixels) and np.ptp(pixels[::8, ::8], axis=(0, 1)).any():
+            # An unplugged camera can repeat its last frame forever; a live sensor's noise never does.
+            return time.monotonic() - self._last_new < READ_TIMEOUT_SECONDS and not self._stop.wait(0.01)
+        self.frames.put(Frame(pixels, self._count, time.time()))
+        self._count, self._last_new = self._count + 1, time.monotonic()
+        return True
 
     def _warm_up(self, capture: Any) -> None:
         """Drop what piled up while opening, and go on until exposure is steady or time is up."""

@@ -43,10 +43,10 @@ def find_backbone(name: str) -> Backbone | None:
     return None
 
 
-def read_weights(backbone: Backbone, path: Path | None = None) -> Arrays | None:
+def read_weights(backbone: Backbone) -> Arrays | None:
     """The verified weights, or None if they are missing or damaged."""
     try:
-        weights = safetensors.numpy.load_file(path or weights_path(backbone.sha256))
+        weights = safetensors.numpy.load_file(weights_path(backbone.sha256))
     except (OSError, SafetensorError):
         return None
     return weights if weights_hash(backbone.architecture, weights) == backbone.sha256 else None

@@ -22,6 +22,22 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     precision: Literal["auto", "fp32", "fp16", "bf16", "int8"] = "auto"
     device_config: str | None = None
     camera_warmup: Seconds = 2.0
+    camera_timeout: Annotated[float, Meta(gt=0, le=86_400)] = 3.0
+    hold: Seconds | None = None  # None: none for `infer`, 2 seconds for `serve`
+    skip_unchanged: Seconds = 0.0
+    unknown_threshold: Annotated[float, Meta(gt=0)] = 1.0
+    drift_after: Seconds = 300.0
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 8321
+    token: str | None = None
+    allowed_hosts: str = ""
+    unsure_frames: Annotated[int, Meta(ge=0, le=500)] = 0
+    name: str | None = None
+    mqtt: str | None = None
+    mqtt_password: str | None = None
+    mqtt_ca: str | None = None
+    fleet: str | None = None
+    adopt: bool = False
 
     def __post_init__(self) -> None:
         _ = self.region

@@ -39,12 +39,12 @@ class Pointer(msgspec.Struct, frozen=True):
 class Home:
     def __init__(self, path: StrPath | None = None) -> None:
         self.path = home_path(path)
-        self._pointer_path = self.path / "active.json"
+        self.pointer_path = self.path / "active.json"
         self._versions_path = self.path / "versions"
 
     def exists(self) -> bool:
         try:
-            return self._pointer_path.exists() or bool(self.numbers())
+            return self.pointer_path.exists() or bool(self.numbers())
         except OSError as error:
             raise self._unreadable(error) from error
 
@@ -61,7 +61,7 @@ class Home:
     def pointer(self) -> Pointer:
         """Cheap enough to read before every frame."""
         try:
-            content = self._pointer_path.read_bytes()
+            content = self.pointer_path.read_bytes()
             require_known_format(msgspec.json.decode(content, type=_Stamp).format, self.path)
             return msgspec.json.decode(content, type=Pointer)
         except (FileNotFoundError, msgspec.MsgspecError, UnicodeDecodeError):
@@ -77,7 +77,7 @@ class Home:
                 return read_version(self.version_path(number))
             except DamagedError as error:
                 log.warning("Version %d is damaged; going on with the last good one. %s", number, error.cause)
-        raise EdgeFsdilError(
+        raise DamagedError(
             f"Version {pointer.version} in {self.path} is damaged, and so is every version before it.",
             "Load a backup with `edge-fsdil load FILE`, or start a new home with --home.",
         )
@@ -105,6 +105,8 @@ class Home:
         with locked(self.path):
             pointer = self.pointer()
             activate = activate and (draft.parent is None or self.active(pointer).number == draft.parent)
+            if not activate and not self.pointer_path.exists():
+                self._point_at(self.active(pointer))  # or the new version would be taken for the active one
             version = _numbered(draft, max([pointer.version, *self.numbers()]) + 1)
             self._write(version)
             if activate:
@@ -130,7 +132,7 @@ class Home:
 
     def _point_at(self, version: Version) -> None:
         pointer = Pointer(FORMAT, version.number, self._ancestors(version.parent))
-        write_atomically(self._pointer_path, msgspec.json.encode(pointer) + b"\n")
+        write_atomically(self.pointer_path, msgspec.json.encode(pointer) + b"\n")
 
     def _ancestors(self, parent: int | None) -> tuple[int, ...]:
         ancestors: list[int] = []
@@ -151,6 +153,8 @@ class Home:
                 continue
             if not manifest.origin.objections:
                 return Pointer(FORMAT, number, self._ancestors(manifest.parent))
+        if self.numbers():
+            return Pointer(FORMAT, self.numbers()[-1], ())
         raise EdgeFsdilError(
             f"There is no classifier in {self.path}.",
             "Start one with `edge-fsdil init --classes a,b`, or name another home with --home.",

@@ -1,5 +1,8 @@
 """A version as one safetensors file, with a JSON manifest and a checksum in its header."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from edge_fsdil.core.statistics import DomainStatistics
 from edge_fsdil.core.version import ClassEntry, Origin, Version
 
 FORMAT = 1
+_WEIGHTS = "backbone."
 
 
 class DamagedError(EdgeFsdilError):
@@ -28,6 +32,7 @@ class DamagedError(EdgeFsdilError):
 class DomainEntry(msgspec.Struct, frozen=True):
     domain: str
     version: int
+    absorbed: tuple[str, ...] = ()
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -50,7 +55,8 @@ def require_known_format(found: int, place: Path) -> None:
         )
 
 
-def encode_version(version: Version) -> bytes:
+def encode_version(version: Version, weights: Arrays | None = None) -> bytes:
+    """Backbone weights may ride along. Their own hash, in the manifest, vouches for them."""
     manifest = msgspec.json.encode(msgspec.convert(version, Manifest, from_attributes=True))
     tensors = {f"state.{name}": tensor for name, tensor in version.state.items()}
     tensors |= _tensors_of("prompts", version.prompts) | _tensors_of("head", version.head)
@@ -58,22 +64,42 @@ def encode_version(version: Version) -> bytes:
         tensors |= _tensors_of(f"statistics.{index}", record)
     tensors = {name: np.asarray(tensor, order="C") for name, tensor in sorted(tensors.items())}
     header = {"format": str(FORMAT), "manifest": manifest.decode(), "sha256": checksum(manifest, tensors.items())}
-    return safetensors.numpy.save(tensors, header)
+    return safetensors.numpy.save(tensors | {_WEIGHTS + name: array for name, array in (weights or {}).items()}, header)
 
 
 def read_manifest(path: Path) -> Manifest:
     """The header alone, which is quick; only `read_version` verifies the checksum."""
-    return _read(path, with_tensors=False)[0]
+    with _opened(path) as (_, header):
+        return msgspec.json.decode(header["manifest"], type=Manifest)
 
 
 def read_version(path: Path) -> Version:
-    manifest, tensors = _read(path, with_tensors=True)
+    with _opened(path) as (file, header):
+        tensors = {name: file.get_tensor(name) for name in sorted(file.keys()) if not name.startswith(_WEIGHTS)}
+        if checksum(header["manifest"].encode(), tensors.items()) != header["sha256"]:
+            raise ValueError("its checksum does not match")
+        return _assembled(msgspec.json.decode(header["manifest"], type=Manifest), tensors)
+
+
+def version_bytes(path: Path) -> int:
+    """At most how much `read_version` would take into memory."""
+    with _opened(path) as (file, _):
+        tensors = [file.get_slice(name) for name in sorted(file.keys()) if not name.startswith(_WEIGHTS)]
+        return sum(math.prod(tensor.get_shape()) * (4 if tensor.get_dtype() == "F32" else 8) for tensor in tensors)
+
+
+def read_bundled_weights(path: Path) -> Arrays:
+    with _opened(path) as (file, _):
+        return {name.removeprefix(_WEIGHTS): file.get_tensor(name) for name in sorted(file.keys()) if name.startswith(_WEIGHTS)}
+
+
+def _assembled(manifest: Manifest, tensors: Arrays) -> Version:
     groups: dict[str, Arrays] = {}
     for name, tensor in tensors.items():
         group, field = name.split(".", 1) if name.startswith("state.") else name.rsplit(".", 1)
         groups.setdefault(group, {})[field] = tensor
     statistics = tuple(
-        DomainStatistics(entry.domain, entry.version, **groups[f"statistics.{index}"])
+        DomainStatistics(entry.domain, entry.version, absorbed=entry.absorbed, **groups[f"statistics.{index}"])
         for index, entry in enumerate(manifest.statistics)
     )
     described = msgspec.structs.asdict(manifest) | {"statistics": statistics}
@@ -87,15 +113,13 @@ def _tensors_of(prefix: str, record: Any) -> Arrays:
     return {f"{prefix}.{name}": value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-def _read(path: Path, with_tensors: bool) -> tuple[Manifest, Arrays]:
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
         with safe_open(path, "numpy") as file:
             header = file.metadata() or {}
             require_known_format(int(header["format"]), path)
-            tensors = {name: file.get_tensor(name) for name in sorted(file.keys())} if with_tensors else {}
-        if with_tensors and checksum(header["manifest"].encode(), tensors.items()) != header["sha256"]:
-            raise ValueError("its checksum does not match")
-        return msgspec.json.decode(header["manifest"], type=Manifest), tensors
+            yield file, header
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as error:
         raise DamagedError(
             f"{path} is damaged or is not a version ({summarize(error)}).",

@@ -1,0 +1,126 @@
+"""A version as one file: for backups, offline devices and fleets."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.limits import MAX_BACKBONE_BYTES, MAX_PROMPT_SLOTS, MAX_VERSION_BYTES
+from edge_fsdil.core.names import clean_class_names, name_key, quoted
+from edge_fsdil.core.version import Origin, Version
+from edge_fsdil.store.backbones import read_weights, store_backbone, weights_hash, weights_path
+from edge_fsdil.store.config import read_config, update_config
+from edge_fsdil.store.files import write_atomically
+from edge_fsdil.store.home import Home
+from edge_fsdil.store.version_file import DamagedError, encode_version, read_bundled_weights, read_version, version_bytes
+
+log = logging.getLogger(__name__)
+
+
+def save_version(version: Version, path: Path, with_backbone: bool) -> None:
+    weights = None
+    if with_backbone:
+        _obtain_weights(version)
+        weights = read_weights(version.backbone)
+    write_atomically(path, encode_version(version, weights))
+
+
+def load_version(home: Home, path: Path, from_fleet: bool = False) -> Version:
+    """Add the file's version to the home and activate it; `rollback` undoes that."""
+    version = _read_checked(path)
+    current = _current(home)
+    if current is not None:
+        _require_same_job(current, version, from_fleet)
+    if weights := read_bundled_weights(path):
+        if weights_hash(version.backbone.architecture, weights) != version.backbone.sha256:
+            raise EdgeFsdilError(f"The backbone in {path} is damaged.", "Copy the file again.")
+        store_backbone(version.backbone.name, version.backbone.architecture, weights)
+    elif current is None and not weights_path(version.backbone.sha256).exists():
+        _obtain_weights(version)
+
+    origin = msgspec.structs.replace(version.origin, action="adopt" if from_fleet else "load", objections=(), created=Origin("").created)
+    draft = replace(version, origin=origin, parent=current.number if current else None)
+    region = read_config(home.path).region
+    if home.exists():
+        stored, activated = home.add(draft)
+        if not activated:
+            raise EdgeFsdilError(
+                f"The active version changed while {path.name} was being loaded as version {stored.number}.",
+                f"`edge-fsdil rollback {stored.number}` activates it.",
+            )
+    else:
+        stored = home.start(draft)
+        if version.region and not region:
+            update_config(home.path, "roi", str(region := version.region))
+    if region != version.region and not from_fleet:
+        log.warning("This version learned from the region %s, and this home watches %s.", version.region or "none", region or "all of the frame")
+    return stored
+
+
+def _current(home: Home) -> Version | None:
+    """None for an empty home, and for one with no good version left, which is what a backup is for."""
+    try:
+        return home.active() if home.exists() else None
+    except DamagedError:
+        return None
+
+
+def _obtain_weights(version: Version) -> None:
+    from edge_fsdil.model.backbones import load_weights
+
+    load_weights(version.backbone)
+
+
+def _read_checked(path: Path) -> Version:
+    try:
+        size = path.stat().st_size
+    except OSError as error:
+        raise EdgeFsdilError(f"Cannot read {path}: {summarize(error)}.", "Check its path.") from error
+    if size > MAX_VERSION_BYTES + MAX_BACKBONE_BYTES or not path.is_file() or version_bytes(path) > MAX_VERSION_BYTES:
+        raise EdgeFsdilError(
+            f"{path} is not a file of at most {MAX_VERSION_BYTES >> 30} GB, with {MAX_BACKBONE_BYTES >> 30} GB more for a backbone.",
+            "Give a file made by `edge-fsdil save`.",
+        )
+    version = read_version(path)
+    clean_class_names(version.class_names)
+    if not _is_coherent(version):
+        raise EdgeFsdilError(f"The parts of {path} do not fit together.", "Give a file made by `edge-fsdil save`.")
+    return version
+
+
+def _is_coherent(version: Version) -> bool:
+    """A checksum shows that a file is as it was written, not that whoever wrote it was right."""
+    image, width = version.backbone.architecture.image, version.backbone.architecture.embedding_width
+    head, tokens, keys = version.head, version.prompts.tokens, version.prompts.keys
+    shapes = [(head.weight, (len(head.class_ids), width)), (head.bias, head.class_ids.shape)]
+    shapes += [] if keys is None else [(keys, (len(tokens), width))]
+    for record in version.statistics:
+        rows = len(record.class_ids)
+        shapes += [(record.means, (rows, width)), (record.drift, (rows, width)), (record.counts, (rows,))]
+        shapes.append((record.scatter_root, (len(record.scatter_root), width)))
+    used_ids = np.concatenate([head.class_ids.ravel(), *(record.class_ids.ravel() for record in version.statistics)])
+    return bool(
+        tokens.ndim == (3 if keys is None else 4)
+        and tokens.shape[-3] <= image.layers
+        and 1 <= tokens.shape[-2] <= MAX_PROMPT_SLOTS
+        and tokens.shape[-1] == image.width
+        and all(array.shape == shape and np.isfinite(array).all() for array, shape in [*shapes, (tokens, tokens.shape)])
+        and (np.diff(version.class_ids) > 0).all()
+        and np.isin(used_ids, version.class_ids).all()
+    )
+
+
+def _require_same_job(current: Version, version: Version, same_classes: bool) -> None:
+    if not current.backbone.same_towers(version.backbone):
+        raise EdgeFsdilError(
+            f"That version learned on {version.backbone}, and this home on other weights: {current.backbone}.",
+            "Load it into another home with --home.",
+        )
+    if same_classes and set(map(name_key, current.class_names)) != set(map(name_key, version.class_names)):
+        raise EdgeFsdilError(
+            f"That version's classes are {quoted(version.class_names)}, and this home's are {quoted(current.class_names)}.",
+            "Give this device the same classes, or use `edge-fsdil load FILE`.",
+        )

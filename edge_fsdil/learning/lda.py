@@ -1,0 +1,1 @@
+def statistics_head(*a): raise NotImplementedError

@@ -1,0 +1,41 @@
+"""The statistics that stand in for old pictures: carried over to new prompts, added to, and kept few."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+
+from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.names import name_key
+from edge_fsdil.core.statistics import DomainStatistics
+
+MAX_RECORDS = 24
+
+Records = tuple[DomainStatistics, ...]
+
+
+def carried_over(records: Records, before: Array, after: Array) -> Records:
+    """Estimate how new prompts move the old means from how they moved the new shots."""
+    return tuple(replace(record, drift=record.drift + _drift(record.current_means, before, after)) for record in records)
+
+
+def _drift(means: Array, before: Array, after: Array) -> Array:
+    gram = before.T.astype(np.float64) @ before + np.eye(before.shape[1])
+    return (means @ np.linalg.solve(gram, before.T @ (after - before))).astype(np.float32)
+
+
+def with_record(records: Records, new: DomainStatistics, replaces: bool) -> Records:
+    """More pictures of a known domain join its sums, unless `replaces`. Past the cap, the two most alike merge."""
+    kept = list(records)
+    same = [index for index, record in enumerate(kept) if name_key(record.domain) == name_key(new.domain)]
+    if not same:
+        kept.append(new)
+    else:
+        known = kept[same[0]]
+        kept[same[0]] = replace(new, absorbed=known.absorbed) if replaces else known.merged(new, new.version)
+    if len(kept) > MAX_RECORDS:
+        centres = [record.current_means.mean(axis=0) for record in kept]
+        pairs = combinations(range(MAX_RECORDS), 2)  # never the newest
+        first, second = min(pairs, key=lambda pair: float(np.linalg.norm(centres[pair[0]] - centres[pair[1]])))
+        kept[first] = kept[first].merged(kept.pop(second), new.version)
+    return tuple(kept)

@@ -1,0 +1,105 @@
+"""VPrompt: a pool of prompts that each image mixes by a variational distribution, and a linear head.
+
+pool [M, 1, length, width], keys [M, embedding], class.linear [classes, embedding], class.bias [classes]
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edge_fsdil.core.arrays import Array, Arrays
+from edge_fsdil.core.head import Head
+from edge_fsdil.core.prompts import Prompts
+from edge_fsdil.learning.augment import view_of
+from edge_fsdil.learning.method import Task, Trained
+from edge_fsdil.learning.prompt_model import MASKED
+from edge_fsdil.learning.prompted_towers import ImageSide
+from edge_fsdil.learning.rehearsal import rehearsed
+from edge_fsdil.learning.schedule import Schedule
+
+EPOCHS, BATCH, LEARNING_RATE = 5, 16, 0.005
+_LEAST_STEPS = 40  # a handful of shots would otherwise get five steps
+
+
+class VPrompt:
+    """L2P, a comparison, changes `default_pool`, `select` and `prompts`."""
+
+    default_pool, default_rate = 20, LEARNING_RATE
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.settings, self.lesson = task, task.settings, task.lesson
+        self.theta = {name: torch.tensor(array, requires_grad=True) for name, array in self._starting_state().items()}
+        self._images = ImageSide(task.bench.towers)
+        self._scale = task.parent.backbone.architecture.embedding_width**0.5  # a class token's length before L2
+        self._queries: dict[tuple[int, int], Tensor] = {}
+        self._random = np.random.default_rng(self.settings.seed)
+        # Earlier tasks' logits are masked, or the head forgets. A lone new class needs them, with rehearsal.
+        self._rehearses = len(self.lesson.present) == 1 and bool(task.parent.statistics)
+        self._known = self.theta["class.linear"].detach().any(dim=1)
+        self._known[self.lesson.present] = True
+        self._masked = ~self._known
+        if self.settings.mask_absent and not self._rehearses:
+            self._masked[:] = True
+            self._masked[self.lesson.present] = False
+
+    def train(self) -> Trained:
+        epochs = max(EPOCHS, _LEAST_STEPS // -(-len(self.lesson) // BATCH))
+        optimizer = torch.optim.Adam(self.theta.values(), self.settings.learning_rate or self.default_rate)
+        for view, indices in Schedule(self.task, epochs, BATCH):
+            optimizer.zero_grad()
+            self._accumulate(view, indices)
+            optimizer.step()
+        state, known = {name: tensor.detach().numpy() for name, tensor in self.theta.items()}, self._known.numpy()
+        head = Head.of(self._scale * state["class.linear"][known], self.task.parent.class_ids[known], state["class.bias"][known])
+        return Trained(state, self.prompts(state), head)
+
+    def select(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's tokens, the q-weighted sum of the pool, and the loss λ·KL(q ‖ uniform)."""
+        log_q = (queries @ F.normalize(self.theta["keys"], dim=-1).T / self.settings.temperature).log_softmax(dim=-1)
+        divergence = (log_q.exp() * (log_q + np.log(log_q.shape[1]))).sum(dim=-1).mean()
+        return torch.tensordot(log_q.exp(), self.theta["pool"], dims=1), self.settings.kl_weight * divergence
+
+    def prompts(self, state: Arrays) -> Prompts:
+        keys = state["keys"] / np.linalg.norm(state["keys"], axis=-1, keepdims=True)
+        return Prompts(state["pool"], keys / np.float32(self.settings.temperature))
+
+    def _accumulate(self, view: int, indices: Array) -> None:
+        images, labels = view_of(self.lesson, indices, view, self.settings), torch.from_numpy(self.lesson.labels[indices])
+        tokens, pool_loss = self.select(self._query(view, indices, images))
+
+        def cotangents(embeddings: Tensor, part: slice) -> Tensor:
+            (F.cross_entropy(self._logits(embeddings), labels[part], reduction="sum") / len(indices)).backward()
+            assert embeddings.grad is not None
+            return embeddings.grad[None]
+
+        d_tokens = self._images.backward(images, tokens, cotangents)[0]
+        ((tokens * d_tokens).sum() + pool_loss).backward()
+        if self._rehearses:
+            old, old_labels = map(torch.from_numpy, rehearsed(self.task.parent, 4 * BATCH, self._random))
+            F.cross_entropy(self._logits(old), old_labels).backward()
+
+    def _logits(self, embeddings: Tensor) -> Tensor:
+        logits = F.linear(self._scale * embeddings, self.theta["class.linear"], self.theta["class.bias"])
+        return logits.masked_fill(self._masked, MASKED)
+
+    def _query(self, view: int, indices: Array, images: Array) -> Tensor:
+        keys = [(view, int(index)) for index in indices]
+        if keys[0] not in self._queries:
+            unprompted = self.theta["pool"].detach().numpy()[0, :0]
+            self._queries.update(zip(keys, self._images.embed(images, unprompted), strict=True))
+        return torch.stack([self._queries[key] for key in keys])
+
+    def _starting_state(self) -> Arrays:
+        parent, settings = self.task.parent, self.settings
+        if "pool" in parent.state:
+            return parent.state
+        architecture, random = parent.backbone.architecture, np.random.default_rng(settings.seed)
+        pool = settings.pool or self.default_pool
+        state = {
+            "pool": random.uniform(-1, 1, (pool, 1, settings.prompt_length, architecture.image.width)),
+            "keys": random.uniform(-1, 1, (pool, architecture.embedding_width)),
+            "class.linear": np.zeros((len(parent.classes), architecture.embedding_width)),
+            "class.bias": np.zeros(len(parent.classes)),
+        }
+        return {name: array.astype(np.float32) for name, array in state.items()}
