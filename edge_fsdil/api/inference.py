@@ -24,16 +24,16 @@ class Inference:
             return self._towers.image.embed(inputs)
 
     def predict(self, snapshot: Snapshot, pixels: Array) -> Prediction:
-        return decide(snapshot, *snapshot.version.embed(self.embed, pixels[None]))
+        return decide(snapshot, pixels, *snapshot.version.embed(self.embed, pixels[None]))
 
 
-def decide(snapshot: Snapshot, embeddings: Array, entropy: Array | None) -> Prediction:
+def decide(snapshot: Snapshot, pixels: Array, embeddings: Array, entropy: Array | None) -> Prediction:
     version = snapshot.version
     probabilities = version.probabilities(embeddings)[0]
     top = int(probabilities.argmax())
     # A class known only by its name has no statistics to be far from.
     is_measured = snapshot.novelty is not None and version.classes[top].id in snapshot.novelty.class_ids
-    novelty = float(snapshot.novelty.distance(embeddings)[0]) if snapshot.novelty and is_measured else None
+    novelty = snapshot.novelty.distance(embeddings[0], pixels) if snapshot.novelty and is_measured else None
     is_unknown = version.head.is_empty or (novelty is not None and not novelty <= snapshot.config.unknown_threshold)
     return Prediction(
         label=None if is_unknown else version.class_names[top],

@@ -1,5 +1,6 @@
 """All that is kept of a domain's pictures: sums over their embeddings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,3 +69,10 @@ def scatter_root(deviations: Array) -> Array:
     variances, axes = np.linalg.eigh(exact.T @ exact)
     kept = variances > 1e-9
     return (axes[:, kept] * np.sqrt(variances[kept])).T.astype(np.float32)
+
+
+def pooled_root(records: Sequence[DomainStatistics]) -> Array:
+    """A root of the covariance within classes. A domain weighs as the square root of its size, so none drowns out."""
+    weights = [record.degrees_of_freedom**0.5 for record in records]
+    roots = [record.scatter_root / max(weight, 1) ** 0.5 for record, weight in zip(records, weights, strict=True)]
+    return np.concatenate(roots) / max(sum(weights), 1) ** 0.5

@@ -49,11 +49,11 @@ def learn(
         return replace(draft, origin=msgspec.structs.replace(origin, objections=(guard.NOT_FINITE,)))
 
     draft = _with_learning(draft, domain, task, method, trained, embeddings)
-    objections = guard.check_shots(task) + guard.check_result(draft, lesson, embeddings)
+    objections = guard.check_shots(parent, lesson, task.embeddings) + guard.check_result(draft, lesson, embeddings)
     if held_out and held_out_before is not None:
         held_out_after = bench.embed(draft.prompts, held_out, "Checking") if moved else held_out_before
         before, after = _hits(parent, held_out, held_out_before), _hits(draft, held_out, held_out_after)
-        objections += guard.check_held_out(draft, held_out, before, after)
+        objections += [] if parent.head.is_empty else guard.check_held_out(draft, held_out, before, after)
         accuracy = None if parent.head.is_empty else round(100 * float(before.mean()), 2)
         origin = msgspec.structs.replace(origin, before=accuracy, after=round(100 * float(after.mean()), 2))
     return replace(draft, origin=msgspec.structs.replace(origin, objections=tuple(objections)))

@@ -10,18 +10,16 @@ from edge_fsdil.core.names import name_key
 from edge_fsdil.core.statistics import DomainStatistics
 
 MAX_RECORDS = 24
+_RIDGE = 5.0  # a mean unlike every new shot is left where it is
 
 Records = tuple[DomainStatistics, ...]
 
 
 def carried_over(records: Records, before: Array, after: Array) -> Records:
-    """Estimate how new prompts move the old means from how they moved the new shots."""
-    return tuple(replace(record, drift=record.drift + _drift(record.current_means, before, after)) for record in records)
-
-
-def _drift(means: Array, before: Array, after: Array) -> Array:
-    gram = before.T.astype(np.float64) @ before + np.eye(before.shape[1])
-    return (means @ np.linalg.solve(gram, before.T @ (after - before))).astype(np.float32)
+    """Estimate how new prompts move the old means from how they moved the new shots, by ridge regression."""
+    gram = before.T.astype(np.float64) @ before + _RIDGE * np.eye(before.shape[1])
+    movement = np.linalg.solve(gram, before.T @ (after - before)).astype(np.float32)
+    return tuple(replace(record, drift=record.drift + record.current_means @ movement) for record in records)
 
 
 def with_record(records: Records, new: DomainStatistics, replaces: bool) -> Records:

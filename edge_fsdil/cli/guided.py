@@ -1,0 +1,71 @@
+"""Guided capture in a terminal, which may be at the far end of SSH."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+from PIL import Image
+from rich.color import Color
+from rich.style import Style
+from rich.text import Text
+
+from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.cli.output import console, note
+from edge_fsdil.core.limits import MAX_CAMERA_SHOTS
+from edge_fsdil.live.capture import Shots, open_camera, take_shots
+from edge_fsdil.sources.pictures import Prepared, prepare
+
+DEFAULT_SHOTS = 4
+_PREVIEW_COLUMNS = 24
+
+
+def capture(classifier: Classifier, source: str | None, names: list[str], count: int | None, countdown: float | None) -> dict[str, Shots]:
+    count = count or DEFAULT_SHOTS
+    if count > MAX_CAMERA_SHOTS:
+        raise EdgeFsdilError(f"A camera gives at most {MAX_CAMERA_SHOTS} shots per class.", "Ask for fewer, or use --from DIR.")
+    snapshot, taken = classifier._snapshot(), {}
+    size, region = snapshot.version.backbone.image_size, snapshot.config.region
+    with closing(open_camera(classifier, source)) as camera:
+        for name in names:
+            if _is_ready(name, countdown):
+                taken[name] = take_shots(camera, count, lambda frame: prepare(frame, size, region, "bgr"))
+                note(f"Took {len(taken[name].to_learn)} shots of {name!r}.")
+                preview(taken[name].to_learn)
+    return taken
+
+
+def _is_ready(name: str, countdown: float | None) -> bool:
+    if countdown is None:
+        note(f"Show {name!r} to the camera, then press Enter (or s and Enter to skip it).")
+        answer = sys.stdin.readline() if sys.stdin else ""
+        if not answer:
+            raise EdgeFsdilError("There is no keyboard to press Enter on.", "Add --countdown SECONDS.")
+        return answer.strip().lower() != "s"
+    note(f"Show {name!r} to the camera: capturing in {countdown:g} seconds.")
+    deadline = time.monotonic() + countdown
+    while (left := deadline - time.monotonic()) > 0:
+        if sys.stderr.isatty():
+            print(f"{math.ceil(left)} ", end="\r", file=sys.stderr, flush=True)
+        time.sleep(left % 1 or 1)
+    return True
+
+
+def preview(shots: list[Prepared]) -> None:
+    """Two pixels to a character. Only on a terminal: in a log, it would be a stored picture."""
+    out = console(stderr=True)
+    if not sys.stderr.isatty() or out.color_system is None:
+        return
+    side = min(_PREVIEW_COLUMNS, max(out.width // DEFAULT_SHOTS - 1, 8)) // 2 * 2
+    small = [np.asarray(Image.fromarray(shot.pixels).resize((side, side), Image.Resampling.BOX)) for shot in shots]
+    per_row = max(out.width // (side + 1), 1)
+    for first in range(0, len(small), per_row):
+        for y in range(0, side, 2):
+            line = Text()
+            for picture in small[first : first + per_row]:
+                for upper, lower in zip(picture[y].tolist(), picture[y + 1].tolist(), strict=True):
+                    line.append("▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower)))
+                line.append(" ")
+            out.print(line)
