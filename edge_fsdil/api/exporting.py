@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,18 +40,20 @@ def export_model(snapshot: Snapshot, out: Path, format: str) -> Runtime:
     verdict = passing_verdict(recipe)
     built = [folder_of(recipe) / name for name in verdict.files]
 
+    tensors, size = _tensors(snapshot), version.backbone.image_size
     make_private_folder(out)
     for source in [*built, *(path for path in shipped("export").iterdir() if path.is_file())]:
         with replacing(out / source.name) as partial:
             shutil.copyfile(source, partial)
     with replacing(out / "model.npz") as partial, partial.open("wb") as file:
-        np.savez(file, **_tensors(snapshot))
+        np.savez(file, **tensors)
     description = {
         "format": 1,
         "version": version.number,
         "classes": version.class_names,
         "backbone": version.backbone.name,
         "image_size": version.backbone.image_size,
+        "inputs": {"image": [1, size, size, 3]} | {name: [1, *tensors[name].shape[1:]] for name in ("prompts", "gates")},
         "roi": config.region,
         "precision": recipe.choice.precision,
     }
@@ -58,7 +61,7 @@ def export_model(snapshot: Snapshot, out: Path, format: str) -> Runtime:
     return runtime_of(recipe, verdict)
 
 
-def _tensors(snapshot: Snapshot) -> dict[str, np.ndarray]:
+def _tensors(snapshot: Snapshot) -> dict[str, Any]:
     version, keys = snapshot.version, snapshot.version.prompts.keys
     layers = version.backbone.architecture.image.layers
     tensors = prompt_inputs(version.prompts.tokens, layers, 1 if keys is None else len(keys))

@@ -42,6 +42,8 @@ class Towers:
 def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", precision: str = "auto") -> list[Choice]:
     """A named precision comes with FP32 behind it, to step down to; a named engine is never replaced."""
     has_gpu = config.device == "cuda" and hardware.gpu() is not None
+    if (purpose, precision) == ("learning", "int8"):
+        precision = "auto"
     possible = [
         choice
         for choice in CHOICES

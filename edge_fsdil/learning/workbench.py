@@ -37,8 +37,7 @@ class Workbench:
 
     @cached_property
     def towers(self) -> Towers:
-        precision = "auto" if self._precision == "int8" else self._precision
-        return select(self.backbone, "learning", self.config, self._engine, precision)
+        return select(self.backbone, "learning", self.config, self._engine, self._precision)
 
     @property
     def choice(self) -> Choice | None:

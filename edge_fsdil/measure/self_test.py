@@ -1,0 +1,38 @@
+"""Every engine that this device could use, built afresh and compared with PyTorch."""
+
+from collections.abc import Iterator
+
+from edge_fsdil.core.backbone import Backbone
+from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.engines.cache import verdict_for
+from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.interface import Purpose, Recipe
+from edge_fsdil.engines.selection import candidates, require_library
+from edge_fsdil.measure.doctor import Finding, Level
+from edge_fsdil.store.config import Config
+
+_PURPOSES: tuple[Purpose, ...] = ("inference", "learning")
+
+
+def self_test(backbone: Backbone, config: Config) -> Iterator[Finding]:
+    device = load_device_config(config.device_config)
+    yield Finding("self-test", "ok", f"{backbone}, weights {backbone.sha256[:12]}")
+    for purpose in _PURPOSES:
+        for choice in candidates(purpose, device, config.engine, config.precision):
+            name = f"{purpose}, {choice}"
+            try:
+                require_library(choice)
+            except EdgeFsdilError as error:
+                yield Finding(name, "warning", f"Not tested: {error.cause}", error.next_step)
+                continue
+            try:
+                verdict = verdict_for(Recipe(backbone, choice, purpose, device), rebuild=True)
+            except EdgeFsdilError as error:
+                yield Finding(name, "problem", error.cause, error.next_step)
+                continue
+            if verdict.failure:
+                level: Level = "problem" if choice.precision == "fp32" else "warning"
+                yield Finding(name, level, f"Rejected: {verdict.failure}.", "It will not be used. Please report this.")
+            else:
+                gradients = "" if verdict.gradient_cosine is None else f", gradients {verdict.gradient_cosine:.6f}"
+                yield Finding(name, "ok", f"Worst cosine: embeddings {verdict.embedding_cosine:.6f}{gradients}")

@@ -1,0 +1,87 @@
+"""An MJPEG camera on loopback, and waiting for things."""
+
+import io
+import itertools
+import socket
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from PIL import Image
+
+from pictures import picture
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class MjpegCamera:
+    def __init__(self, draw=picture, scene=("red", "day"), fps=20):
+        self.draw, self.scene, self.fps = draw, scene, fps
+        self.port, self.connections = free_port(), 0
+        self.url = f"http://127.0.0.1:{self.port}/stream"
+        self._seeds = itertools.count(1000)
+
+    def show(self, name, domain="day"):
+        self.scene = name, domain
+
+    def start(self):
+        camera = self
+
+        class Stream(BaseHTTPRequestHandler):
+            def do_GET(self):
+                camera.connections += 1
+                self.send_response(200)
+                self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+                self.end_headers()
+                with suppress(OSError):
+                    while not stopped.wait(1 / camera.fps):
+                        Image.fromarray(camera.draw(*camera.scene, next(camera._seeds))).save(jpeg := io.BytesIO(), "JPEG")
+                        head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
+                        self.wfile.write(head.encode() + jpeg.getvalue() + b"\r\n")
+
+            def log_message(self, *arguments):
+                pass
+
+        stopped = self._stopped = threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Stream)
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def stop(self):
+        self._stopped.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    __enter__ = start
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+class Lines:
+    """Reads a process's output as it comes, with each line's time of arrival."""
+
+    def __init__(self, stream, parse=str):
+        self.items, self.times = [], []
+
+        def read():
+            for line in stream:
+                self.times.append(time.time())
+                self.items.append(parse(line))
+
+        threading.Thread(target=read, daemon=True).start()
+
+    def wait(self, matches, seconds=90, start=0):
+        return wait_for(lambda: next((item for item in self.items[start:] if matches(item)), None), seconds)

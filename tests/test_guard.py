@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from edge_fsdil import Classifier
+from edge_fsdil.core.head import Head
+from edge_fsdil.learning import guard, methods
+from edge_fsdil.learning.lesson import Lesson
+from edge_fsdil.store.home import Home
+from pictures import picture, shots, write_folder
+
+
+def swapped():
+    night = shots("night", 4)
+    return night | {"red": night["blue"], "blue": night["red"]}
+
+
+def test_swapped_labels_are_named_and_stored_but_not_activated(home, tmp_path, run):
+    command = ("learn", "--domain", "night", "--from", write_folder(tmp_path / "shots", swapped()), "--epochs", 1, "--home", home, "--json")
+    refused = run(*command, expect=3)
+    assert (refused.json["activated"], refused.json["version"]) == (False, 2)
+    assert "'red' and 'blue' look swapped" in refused.err
+    assert Classifier(home).status().version == 1
+    assert run(*command, "--force").json["activated"]
+    assert Classifier(home).status().version == 3
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_an_honest_hard_domain_passes(home, count):
+    result = Classifier(home).learn("night", shots("night", count), epochs=3)
+    assert (result.activated, result.objections) == (True, [])
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_one_picture_under_two_labels_is_named(home, noise):
+    night = shots("night", 4)
+    night["green"][2] = night["red"][1] ^ np.random.default_rng(0).integers(0, noise + 1, night["red"][1].shape, np.uint8)
+    result = Classifier(home).learn("night", night, method="lda")
+    assert not result.activated
+    assert "shot 2 of 'red' and shot 3 of 'green'" in " ".join(result.objections)
+
+
+def test_duplicate_files_are_named(home, tmp_path):
+    folder = write_folder(tmp_path / "shots", shots("night", 4) | {"red": [picture("red", "night")] * 4})
+    result = Classifier(home).learn("night", folder, method="lda")
+    assert not result.activated
+    assert str(folder / "red" / "1.png") in result.objections[0]
+
+
+def test_a_collapse_is_named(home, monkeypatch):
+    def always_green(trained, statistics, settings):
+        return Head.of(0 * trained.head.weight, trained.head.class_ids, 9.0 * (trained.head.class_ids == 1))
+
+    monkeypatch.setitem(methods.METHODS, "lda", replace(methods.METHODS["lda"], head=always_green))
+    (objection,) = Classifier(home).learn("night", shots("night", 4), method="lda").objections
+    assert "collapses" in objection and "'green'" in objection
+
+
+def test_values_that_are_not_finite_never_become_active(home):
+    with np.errstate(all="ignore"):
+        result = Classifier(home).learn("night", shots("night", 4), learning_rate=1e9, weight_decay=1e9, epochs=4, force=True)
+    assert (result.activated, result.objections) == (False, [guard.NOT_FINITE])
+    Classifier(home).rollback(result.version)
+    assert Classifier(home).predict(picture("red")).label == "red"
+
+
+def test_a_fall_on_held_out_pictures_must_exceed_chance(home):
+    version = Home(home).active()
+    held_out, right = Lesson(version, shots("day", 6)), np.ones(18, bool)
+    assert guard.check_held_out(version, held_out, right, np.arange(18) > 1) == []
+    assert "'red'" in guard.check_held_out(version, held_out, right, np.arange(18) > 6)[0]

@@ -1,0 +1,188 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.core.statistics import DomainStatistics
+from edge_fsdil.core.texts import pack_texts
+from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.selection import select
+from edge_fsdil.learning import pgo_ben
+from edge_fsdil.learning.augment import augment
+from edge_fsdil.learning.first_version import first_version
+from edge_fsdil.learning.lda import statistics_head
+from edge_fsdil.learning.lesson import Lesson
+from edge_fsdil.learning.memory import MAX_RECORDS, carried_over, with_record
+from edge_fsdil.learning.method import Task
+from edge_fsdil.learning.prompt_model import PromptModel
+from edge_fsdil.learning.settings import Settings
+from edge_fsdil.learning.starting_state import starting_state
+from edge_fsdil.model.backbones import load_weights
+from edge_fsdil.model.tower import make_tower
+from edge_fsdil.store.home import Home
+from edge_fsdil.store.paths import engines_path
+from pictures import CLASSES, picture, shots
+
+
+@pytest.mark.parametrize("method", ["pgo-lda", "pgo-ben", "lda", "vprompt"])
+@pytest.mark.parametrize("backbone", ["tiny_dino", "tiny_clip"])
+def test_each_method_learns_the_night_and_keeps_the_day(tmp_path, request, backbone, method):
+    with Classifier.create(tmp_path, CLASSES, request.getfixturevalue(backbone)) as classifier:
+        classifier.learn("day", shots("day", 10), method=method, force=True)
+        result = classifier.learn("night", shots("night", 4), method=method, check=shots("night", 6, first_seed=50), force=True)
+        assert (result.version, result.method, result.images, result.checked_images) == (2, method, 12, 18)
+        assert result.after >= max(result.before, 80)
+        assert classifier.score(shots("day", 6, first_seed=50)).accuracy >= 80
+        assert classifier.status().domains == ["day", "night"]
+        assert (classifier.predict(picture("red")).entropy is not None) == (method == "vprompt")
+
+
+@pytest.mark.parametrize("direction", ["vision-to-text", "text-to-vision", "none"])
+def test_gradients_through_chunked_engines_equal_one_autograd_pass(tiny_clip, direction):
+    names = [f"a long name of class number {number}" for number in range(20)]
+    version = first_version(names, tiny_clip)
+    lesson = Lesson(version, {name: [picture("red", seed=seed)] for seed, name in enumerate(names[:5])})
+    state = starting_state(Task(version, lesson, None, Settings(direction=direction, depth=2), None))
+    small = msgspec.structs.replace(load_device_config("cpu"), image_chunk=2, text_chunk_tokens=80)
+    model = PromptModel(version, state, select(version.backbone, "learning", small, "onnxruntime", "fp32"))
+    images, labels = lesson.batch(range(5)), torch.tensor(lesson.labels)
+
+    def losses(logits, part):
+        return [F.cross_entropy(logits, labels[part], reduction="sum"), (logits**2).sum()]
+
+    def embed(tower, inputs, tokens, batch):
+        prompts, gates = F.pad(tokens, (0, 0, 0, 0, 0, 1)), torch.tensor([1.0, 1, 0])[:, None].expand(batch, 3, 4)
+        tensors = {name: torch.tensor(array) for name, array in inputs.items()}
+        frozen = make_tower(version.backbone, load_weights(version.backbone), tower)
+        return frozen(tensors | {"prompts": prompts.expand(batch, -1, -1, -1), "gates": gates})
+
+    texts = pack_texts(version.backbone.architecture.text, [entry.tokens for entry in version.classes])
+    logits = embed("image", {"image": images}, model._tokens("vision"), 5) @ embed("text", texts, model._class_source(), 1).T
+    whole = losses(version.backbone.architecture.logit_scale * logits, slice(None))
+    for found, loss in zip(model.gradients(images, losses), whole, strict=True):
+        expected = torch.autograd.grad(loss, list(model.parameters.values()), retain_graph=True)
+        for ours, theirs in zip(found.values(), expected, strict=True):
+            assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
+
+
+@pytest.mark.parametrize(("count", "switch", "taught"), [(4, True, True), (4, False, False), (9, True, False)])
+def test_zero_shot_clip_teaches_a_few_shot_first_domain(tmp_path, tiny_clip, monkeypatch, count, switch, taught):
+    projected = []
+    monkeypatch.setattr(pgo_ben, "project", lambda task, knowledge: projected.append(1) or task)
+    Classifier.create(tmp_path, CLASSES, tiny_clip).learn("day", shots("day", count), epochs=1, zero_shot_teacher=switch)
+    assert bool(projected) == taught
+
+
+def test_the_seed_decides_the_result(home):
+    def tokens(seed):
+        classifier = Classifier(home)
+        classifier.rollback(1)
+        classifier.learn("night", shots("night", 4), epochs=2, seed=seed)
+        return Home(home).active().prompts.tokens
+
+    first = tokens(1)
+    assert np.array_equal(first, tokens(1))
+    assert not np.array_equal(first, tokens(2))
+
+
+@pytest.mark.parametrize("shown", [["red"], ["red", "green"]])
+def test_a_domain_with_some_classes_warns_and_keeps_the_others(home, notices, shown):
+    classifier = Classifier(home)
+    assert classifier.learn("night", shots("night", 4, shown), epochs=3).activated
+    assert "'blue'" in notices.text
+    assert classifier.score(shots("day", 6, first_seed=50)).per_class["blue"] == 100
+
+
+def test_augmentation_keeps_a_mark_in_the_corner_and_its_side():
+    pixels = np.zeros((64, 64, 3), np.uint8)
+    pixels[1:7, 1:7, 0] = 255
+    for seed in range(100):
+        red = augment(pixels, np.random.default_rng(seed)).astype(int)
+        ys, xs = np.nonzero(red[..., 0] - red[..., 2] > 128)
+        assert len(xs) >= 16 and xs.max() < 16 and ys.max() < 16
+
+
+@pytest.mark.parametrize("method", ["pgo-lda", "pgo-ben", "lda", "vprompt"])
+def test_classes_change_without_a_new_engine(tmp_path, tiny_dino, method):
+    classifier = Classifier.create(tmp_path, CLASSES, tiny_dino)
+    classifier.learn("day", shots("day", 6), method=method)
+    engines = sorted(engines_path().iterdir())
+    assert classifier.add_class("yellow", shots("day", 4, ["yellow"])["yellow"]).activated
+    assert classifier.score(shots("day", 5, [*CLASSES, "yellow"], 50)).accuracy >= 95
+    before = classifier.predict(picture("green"))
+    classifier.rename_class("GREEN", "<b>x</b>")
+    after = classifier.predict(picture("green"))
+    assert (after.best, after.confidence) == ("<b>x</b>", before.confidence)
+    assert classifier.remove_class("red").classes == ["<b>x</b>", "blue", "yellow"]
+    assert classifier.score(shots("day", 5, ["blue", "yellow"], 50)).accuracy == 100
+    assert classifier.learn("night", shots("night", 4, ["blue", "yellow"]), epochs=1, force=True).activated
+    assert [entry.id for entry in Home(tmp_path).active().classes] == [1, 2, 3]
+    assert sorted(engines_path().iterdir()) == engines
+
+
+def test_clip_keeps_a_class_that_it_knows_by_name_alone(tmp_path, tiny_clip):
+    classifier = Classifier.create(tmp_path, CLASSES, tiny_clip)
+    classifier.learn("day", shots("day", 4, ["red", "blue"]), epochs=1, force=True)
+    assert classifier.predict(picture("green")).probabilities["green"] > 0
+    classifier.add_class("yellow", shots("day", 4, ["yellow"])["yellow"])
+    assert classifier.predict(picture("yellow", seed=9)).best == "yellow"
+
+
+def test_the_kinds_of_prompt_do_not_mix(home):
+    with pytest.raises(EdgeFsdilError, match="another home"):
+        Classifier(home).learn("night", shots("night", 1), method="vprompt")
+
+
+def test_predictions_go_on_in_other_threads_while_it_learns(home):
+    with Classifier(home) as classifier, ThreadPoolExecutor(3) as pool:
+        learning = pool.submit(classifier.learn, "night", shots("night", 4), epochs=3)
+
+        def watch():
+            seen = [classifier.predict(picture("blue")[..., ::-1], color="bgr")]
+            while not learning.done() or seen[-1].version == 1:
+                seen.append(classifier.predict(picture("blue")))
+            return {(found.version, found.best, found.confidence) for found in seen}
+
+        watchers = [pool.submit(watch) for _ in range(2)]
+        assert learning.result().activated
+        answers = set.union(*(watcher.result() for watcher in watchers))
+    assert sorted((version, best) for version, best, _ in answers) == [(1, "blue"), (2, "blue")]
+
+
+def record(domain, embeddings, labels):
+    return DomainStatistics.measure(domain, 1, np.asarray(embeddings, np.float32), np.asarray(labels))
+
+
+def test_merged_statistics_equal_those_of_all_the_pictures():
+    rows, labels = np.random.default_rng(0).normal(size=(30, 5)), np.arange(30) % 3
+    (merged,) = with_record((record("Day", rows[:11], labels[:11]),), record("day", rows[11:], labels[11:]), False)
+    whole = record("day", rows, labels)
+    assert np.allclose(merged.means, whole.means, atol=1e-5) and np.array_equal(merged.counts, whole.counts)
+    assert np.allclose(merged.scatter_root.T @ merged.scatter_root, whole.scatter_root.T @ whole.scatter_root, atol=1e-4)
+
+
+def test_statistics_stay_few_and_lose_no_domain_or_picture():
+    random, records = np.random.default_rng(0), ()
+    for number in range(60):
+        records = with_record(records, record(f"domain {number}", random.normal(size=(4, 5)), [0, 0, 1, 1]), False)
+    assert len(records) == MAX_RECORDS
+    assert len({name for kept in records for name in (kept.domain, *kept.absorbed)}) == 60
+    assert sum(kept.counts.sum() for kept in records) == 240
+
+
+def test_old_means_follow_the_movement_of_the_new_shots():
+    random = np.random.default_rng(0)
+    turn, before = np.linalg.qr(random.normal(size=(5, 5)))[0], random.normal(size=(2000, 5))
+    old = record("day", random.normal(size=(2, 5)), [0, 1])
+    (moved,) = carried_over((old,), before, before @ turn)
+    assert np.allclose(moved.current_means, old.means @ turn, atol=0.03)
+    assert np.array_equal(moved.means, old.means)
+
+
+def test_the_head_places_a_class_that_a_domain_never_showed():
+    day, night = record("day", [[1, 0, 0], [0, 1, 0]], [0, 1]), record("night", [[1, 0, 2]], [0])
+    assert statistics_head([day, night], 0.5).probabilities(np.array([[0, 1, 2.0]]), np.array([0, 1]))[0, 1] > 0.99

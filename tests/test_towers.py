@@ -1,0 +1,117 @@
+"""Our one tower against the publishers' own code, and the ONNX graphs against it."""
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+
+import backbones
+from edge_fsdil import EdgeFsdilError
+from edge_fsdil.core.prompts import Prompts, prompt_inputs
+from edge_fsdil.core.texts import pack_texts
+from edge_fsdil.engines.build import build
+from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.interface import Choice, Recipe
+from edge_fsdil.engines.opening import open_towers
+from edge_fsdil.engines.pytorch import TorchEngine
+from edge_fsdil.learning.first_version import first_version
+from edge_fsdil.model.backbones import load_weights, obtain_backbone
+from edge_fsdil.model.tower import make_tower
+
+KINDS = {
+    "dinov2": lambda folder: backbones.save_transformer(folder, "dinov2"),
+    "swiglu": lambda folder: backbones.save_transformer(folder, "dinov2", use_swiglu_ffn=True),
+    "vit": lambda folder: backbones.save_transformer(folder, "vit", hidden_act="gelu_new"),
+    "clip": backbones.save_clip,
+    "mean-pooled clip": lambda folder: backbones.save_clip(folder, pool_type="avg", no_ln_pre=True, final_ln_after_pool=True),
+}
+
+
+def pixels(size):
+    return np.random.default_rng(0).integers(0, 256, (3, size, size, 3), np.uint8)
+
+
+def normalized(images, backbone):
+    shape = backbone.architecture.image
+    return ((torch.tensor(images) / 255 - torch.tensor(shape.mean)) / torch.tensor(shape.std)).permute(0, 3, 1, 2)
+
+
+def unprompted(backbone, images):
+    shape, engine = backbone.architecture.image, TorchEngine(make_tower(backbone, load_weights(backbone), "image"))
+    return Prompts.none(shape).embed(engine.embed, shape.layers, images)[0]
+
+
+def least_cosine(ours, theirs):
+    return torch.cosine_similarity(torch.tensor(ours), theirs.detach()).min()
+
+
+@pytest.mark.parametrize("size", [32, 48])
+@pytest.mark.parametrize("kind", ["dinov2", "swiglu", "vit"])
+def test_image_tower_equals_the_original(tmp_path, kind, size):
+    from transformers import AutoModel
+
+    backbone, images = obtain_backbone(str(KINDS[kind](tmp_path)), size), pixels(size)
+    options = {"interpolate_pos_encoding": True} if kind == "vit" else {}
+    theirs = AutoModel.from_pretrained(tmp_path)(normalized(images, backbone), **options).last_hidden_state[:, 0]
+    assert least_cosine(unprompted(backbone, images), theirs) >= 0.9999
+
+
+def test_both_towers_equal_open_clip(tiny_clip):
+    names = ["cat", "a gate that is half open", "夜"]
+    version, model, images = first_version(names, tiny_clip), open_clip.create_model(tiny_clip).eval(), pixels(32)
+    assert least_cosine(unprompted(version.backbone, images), model.encode_image(normalized(images, version.backbone))) >= 0.9999
+    texts = open_clip.tokenize([f"a photo of a {name}." for name in names])
+    assert least_cosine(version.head.weight, model.encode_text(texts)) >= 0.9999
+
+
+def test_prompts_sit_where_the_method_puts_them(tiny_clip):
+    """Appended before ln_pre, overwritten by the second block, carried on by the third: with open_clip's own blocks."""
+    backbone, visual, images = obtain_backbone(tiny_clip), open_clip.create_model(tiny_clip).eval().visual, pixels(32)
+    tokens = torch.randn(2, 4, 32, generator=torch.Generator().manual_seed(1))
+    x = torch.cat([visual._embeds(normalized(images, backbone)), visual.ln_pre(tokens[0]).expand(3, -1, -1)], dim=1)
+    first, second, third = visual.transformer.resblocks
+    x = third(second(torch.cat([first(x)[:, :-4], tokens[1].expand(3, -1, -1)], dim=1)))
+    engine = TorchEngine(make_tower(backbone, load_weights(backbone), "image"))
+    ours = engine.embed({"image": images, **prompt_inputs(tokens.numpy(), 3, 3)})
+    assert least_cosine(ours, visual.ln_post(x[:, 0]) @ visual.proj) >= 0.9999
+
+
+def test_neutral_text_tokens_change_nothing(tiny_clip):
+    version = first_version(["open", "closed"], tiny_clip)
+    backbone, tokens = version.backbone, version.state["neutral.text"].copy()
+    tokens[0] += version.state["context"]
+    inputs = pack_texts(backbone.architecture.text, [entry.tokens for entry in version.classes]) | prompt_inputs(tokens, 3, 1)
+    prompted = TorchEngine(make_tower(backbone, load_weights(backbone), "text")).embed(inputs)
+    assert least_cosine(prompted, torch.tensor(version.head.weight)) >= 0.99999
+
+
+@pytest.mark.parametrize(("precision", "least"), [("fp32", 0.9999), ("fp16", 0.99)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_graphs_match_autograd_in_every_layer(tmp_path, kind, precision, least):
+    backbone = obtain_backbone(str(KINDS[kind](tmp_path / "backbone")))
+    recipe = Recipe(backbone, Choice("onnxruntime", precision, "cpu"), "learning", load_device_config("cpu"))
+    (tmp_path / "built").mkdir()
+    verdict = build(recipe, load_weights(backbone), tmp_path / "built")
+    assert verdict.failure is None
+    assert min(verdict.embedding_cosine, verdict.gradient_cosine) >= least
+    assert {name for name in verdict.files if name.endswith(".weights")} == {f"{tower}.weights" for tower in recipe.towers}
+
+
+@pytest.mark.parametrize("kind", ["swiglu", "clip"])
+def test_int8_is_close_and_ignores_its_batch(tmp_path, kind):
+    backbone = obtain_backbone(str(KINDS[kind](tmp_path / "backbone")))
+    recipe = Recipe(backbone, Choice("onnxruntime", "int8", "cpu"), "inference", load_device_config("cpu"))
+    (tmp_path / "built").mkdir()
+    assert build(recipe, load_weights(backbone), tmp_path / "built").embedding_cosine >= 0.98
+    engine, prompts = open_towers(recipe, tmp_path / "built")["image"], Prompts.none(backbone.architecture.image)
+    together, alone = (prompts.embed(engine.embed, 3, images)[0] for images in (pixels(32), pixels(32)[:1]))
+    assert np.array_equal(together[0], alone[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "advice"),
+    [("ViT-B-16/openai", None, "ViT-B-16-quickgelu/openai"), ("ViT-B-32/nonsense", None, "laion2b"), (None, 30, "--image-size 32")],
+)
+def test_a_wrong_backbone_is_refused_with_the_right_one(tiny_dino, name, size, advice):
+    with pytest.raises(EdgeFsdilError, match=advice):
+        obtain_backbone(name or tiny_dino, size)
