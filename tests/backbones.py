@@ -50,7 +50,10 @@ def save_clip(folder, **vision):
     torch.manual_seed(0)
     model = _randomize(open_clip.CLIP(**config))
     folder.mkdir(exist_ok=True)
-    save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, folder / "open_clip_model.safetensors")
+    save_file(
+        {name: tensor.contiguous() for name, tensor in model.state_dict().items()},
+        folder / "open_clip_model.safetensors",
+    )
     described = {"model_cfg": config, "preprocess_cfg": {"mean": MEAN, "std": STD}}
     (folder / "open_clip_config.json").write_text(json.dumps(described))
     return folder

@@ -47,7 +47,9 @@ class MjpegCamera:
                 self.end_headers()
                 with suppress(OSError):
                     while not stopped.wait(1 / camera.fps):
-                        Image.fromarray(camera.draw(*camera.scene, next(camera._seeds))).save(jpeg := io.BytesIO(), "JPEG")
+                        Image.fromarray(camera.draw(*camera.scene, next(camera._seeds))).save(
+                            jpeg := io.BytesIO(), "JPEG"
+                        )
                         head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
                         self.wfile.write(head.encode() + jpeg.getvalue() + b"\r\n")
 

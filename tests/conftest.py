@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import backbones
 from camera import MjpegCamera
 from edge_fsdil import Classifier
 from edge_fsdil.cli.main import main
+from edge_fsdil.store.paths import shipped
 from pictures import CLASSES, shots, write_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -32,7 +34,10 @@ def user_folders(tmp_path_factory):
         # The same engines on every machine. Tests of `auto` ask for it.
         patch.setenv("EDGE_FSDIL_ENGINE", "onnxruntime")
         patch.setenv("EDGE_FSDIL_PRECISION", "fp32")
-        patch.setenv("EDGE_FSDIL_DEVICE_CONFIG", "cpu")
+        one_thread = (shipped("device_configs") / "cpu.toml").read_text().replace("threads = 0", "threads = 1")
+        (root / "device.toml").write_text(one_thread)  # tiny towers gain nothing from more
+        patch.setenv("EDGE_FSDIL_DEVICE_CONFIG", str(root / "device.toml"))
+        patch.setenv("OMP_NUM_THREADS", "1")
         yield root
 
 
@@ -123,8 +128,6 @@ def camera():
 
 @pytest.fixture
 def notices(caplog):
-    import logging
-
     log = logging.getLogger("edge_fsdil")
     log.addHandler(caplog.handler)
     yield caplog

@@ -12,7 +12,9 @@ from edge_fsdil.learning.pgo import project
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.measure import metrics
 
-vectors = st.lists(st.floats(-100, 100, width=32), min_size=5, max_size=5).map(lambda v: torch.tensor(v, dtype=torch.float64))
+vectors = st.lists(st.floats(-100, 100, width=32), min_size=5, max_size=5).map(
+    lambda v: torch.tensor(v, dtype=torch.float64)
+)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +68,20 @@ def test_the_ablations_of_the_average():
     assert averaged([0, 1, 10], average_shares(2, Settings(average="ema", ema_decay=0.5))) == 5.25
 
 
-TABLE_19C = [[98.8], [96.15, 79.62], [90.7, 84.37, 64.03], [85.6, 86.0, 64.42, 80.25], [90.45, 86.12, 56.51, 70.5, 61.44]]
-TABLE_19D = [[98.95], [95.35, 90.5], [86.55, 83.12, 63.06], [87.95, 87.12, 62.43, 81.5], [82.5, 82.87, 65.87, 74.25, 54.21]]
+TABLE_19C = [
+    [98.8],
+    [96.15, 79.62],
+    [90.7, 84.37, 64.03],
+    [85.6, 86.0, 64.42, 80.25],
+    [90.45, 86.12, 56.51, 70.5, 61.44],
+]
+TABLE_19D = [
+    [98.95],
+    [95.35, 90.5],
+    [86.55, 83.12, 63.06],
+    [87.95, 87.12, 62.43, 81.5],
+    [82.5, 82.87, 65.87, 74.25, 54.21],
+]
 
 
 @pytest.mark.parametrize(("matrix", "aa", "fa"), [(TABLE_19C, 83.69, 76.80), (TABLE_19D, 84.23, 77.71)])

@@ -17,7 +17,18 @@ def swapped():
 
 
 def test_swapped_labels_are_named_and_stored_but_not_activated(home, tmp_path, run):
-    command = ("learn", "--domain", "night", "--from", write_folder(tmp_path / "shots", swapped()), "--epochs", 1, "--home", home, "--json")
+    command = (
+        "learn",
+        "--domain",
+        "night",
+        "--from",
+        write_folder(tmp_path / "shots", swapped()),
+        "--epochs",
+        1,
+        "--home",
+        home,
+        "--json",
+    )
     refused = run(*command, expect=3)
     assert (refused.json["activated"], refused.json["version"]) == (False, 2)
     assert "'red' and 'blue' look swapped" in refused.err
@@ -35,7 +46,9 @@ def test_an_honest_hard_domain_passes(home, count):
 @pytest.mark.parametrize("noise", [0, 1])
 def test_one_picture_under_two_labels_is_named(home, noise):
     night = shots("night", 4)
-    night["green"][2] = night["red"][1] ^ np.random.default_rng(0).integers(0, noise + 1, night["red"][1].shape, np.uint8)
+    night["green"][2] = night["red"][1] ^ np.random.default_rng(0).integers(
+        0, noise + 1, night["red"][1].shape, np.uint8
+    )
     result = Classifier(home).learn("night", night, method="lda")
     assert not result.activated
     assert "shot 2 of 'red' and shot 3 of 'green'" in " ".join(result.objections)
@@ -59,7 +72,9 @@ def test_a_collapse_is_named(home, monkeypatch):
 
 def test_values_that_are_not_finite_never_become_active(home):
     with np.errstate(all="ignore"):
-        result = Classifier(home).learn("night", shots("night", 4), learning_rate=1e9, weight_decay=1e9, epochs=4, force=True)
+        result = Classifier(home).learn(
+            "night", shots("night", 4), learning_rate=1e9, weight_decay=1e9, epochs=4, force=True
+        )
     assert (result.activated, result.objections) == (False, [guard.NOT_FINITE])
     Classifier(home).rollback(result.version)
     assert Classifier(home).predict(picture("red")).label == "red"

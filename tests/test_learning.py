@@ -33,7 +33,9 @@ from pictures import CLASSES, picture, shots
 def test_each_method_learns_the_night_and_keeps_the_day(tmp_path, request, backbone, method):
     with Classifier.create(tmp_path, CLASSES, request.getfixturevalue(backbone)) as classifier:
         classifier.learn("day", shots("day", 10), method=method, force=True)
-        result = classifier.learn("night", shots("night", 4), method=method, check=shots("night", 6, first_seed=50), force=True)
+        result = classifier.learn(
+            "night", shots("night", 4), method=method, check=shots("night", 6, first_seed=50), force=True
+        )
         assert (result.version, result.method, result.images, result.checked_images) == (2, method, 12, 18)
         assert result.after >= max(result.before, 80)
         assert classifier.score(shots("day", 6, first_seed=50)).accuracy >= 80
@@ -61,7 +63,9 @@ def test_gradients_through_chunked_engines_equal_one_autograd_pass(tiny_clip, di
         return frozen(tensors | {"prompts": prompts.expand(batch, -1, -1, -1), "gates": gates})
 
     texts = pack_texts(version.backbone.architecture.text, [entry.tokens for entry in version.classes])
-    logits = embed("image", {"image": images}, model._tokens("vision"), 5) @ embed("text", texts, model._class_source(), 1).T
+    logits = (
+        embed("image", {"image": images}, model._tokens("vision"), 5) @ embed("text", texts, model._class_source(), 1).T
+    )
     whole = losses(version.backbone.architecture.logit_scale * logits, slice(None))
     for found, loss in zip(model.gradients(images, losses), whole, strict=True):
         expected = torch.autograd.grad(loss, list(model.parameters.values()), retain_graph=True)
@@ -73,7 +77,9 @@ def test_gradients_through_chunked_engines_equal_one_autograd_pass(tiny_clip, di
 def test_zero_shot_clip_teaches_a_few_shot_first_domain(tmp_path, tiny_clip, monkeypatch, count, switch, taught):
     projected = []
     monkeypatch.setattr(pgo_ben, "project", lambda task, knowledge: projected.append(1) or task)
-    Classifier.create(tmp_path, CLASSES, tiny_clip).learn("day", shots("day", count), epochs=1, zero_shot_teacher=switch)
+    Classifier.create(tmp_path, CLASSES, tiny_clip).learn(
+        "day", shots("day", count), epochs=1, zero_shot_teacher=switch
+    )
     assert bool(projected) == taught
 
 
@@ -162,7 +168,9 @@ def test_merged_statistics_equal_those_of_all_the_pictures():
     (merged,) = with_record((record("Day", rows[:11], labels[:11]),), record("day", rows[11:], labels[11:]), False)
     whole = record("day", rows, labels)
     assert np.allclose(merged.means, whole.means, atol=1e-5) and np.array_equal(merged.counts, whole.counts)
-    assert np.allclose(merged.scatter_root.T @ merged.scatter_root, whole.scatter_root.T @ whole.scatter_root, atol=1e-4)
+    assert np.allclose(
+        merged.scatter_root.T @ merged.scatter_root, whole.scatter_root.T @ whole.scatter_root, atol=1e-4
+    )
 
 
 def test_statistics_stay_few_and_lose_no_domain_or_picture():

@@ -23,7 +23,9 @@ KINDS = {
     "swiglu": lambda folder: backbones.save_transformer(folder, "dinov2", use_swiglu_ffn=True),
     "vit": lambda folder: backbones.save_transformer(folder, "vit", hidden_act="gelu_new"),
     "clip": backbones.save_clip,
-    "mean-pooled clip": lambda folder: backbones.save_clip(folder, pool_type="avg", no_ln_pre=True, final_ln_after_pool=True),
+    "mean-pooled clip": lambda folder: backbones.save_clip(
+        folder, pool_type="avg", no_ln_pre=True, final_ln_after_pool=True
+    ),
 }
 
 
@@ -59,7 +61,10 @@ def test_image_tower_equals_the_original(tmp_path, kind, size):
 def test_both_towers_equal_open_clip(tiny_clip):
     names = ["cat", "a gate that is half open", "夜"]
     version, model, images = first_version(names, tiny_clip), open_clip.create_model(tiny_clip).eval(), pixels(32)
-    assert least_cosine(unprompted(version.backbone, images), model.encode_image(normalized(images, version.backbone))) >= 0.9999
+    assert (
+        least_cosine(unprompted(version.backbone, images), model.encode_image(normalized(images, version.backbone)))
+        >= 0.9999
+    )
     texts = open_clip.tokenize([f"a photo of a {name}." for name in names])
     assert least_cosine(version.head.weight, model.encode_text(texts)) >= 0.9999
 
@@ -80,7 +85,9 @@ def test_neutral_text_tokens_change_nothing(tiny_clip):
     version = first_version(["open", "closed"], tiny_clip)
     backbone, tokens = version.backbone, version.state["neutral.text"].copy()
     tokens[0] += version.state["context"]
-    inputs = pack_texts(backbone.architecture.text, [entry.tokens for entry in version.classes]) | prompt_inputs(tokens, 3, 1)
+    inputs = pack_texts(backbone.architecture.text, [entry.tokens for entry in version.classes]) | prompt_inputs(
+        tokens, 3, 1
+    )
     prompted = TorchEngine(make_tower(backbone, load_weights(backbone), "text")).embed(inputs)
     assert least_cosine(prompted, torch.tensor(version.head.weight)) >= 0.99999
 
@@ -94,7 +101,9 @@ def test_graphs_match_autograd_in_every_layer(tmp_path, kind, precision, least):
     verdict = build(recipe, load_weights(backbone), tmp_path / "built")
     assert verdict.failure is None
     assert min(verdict.embedding_cosine, verdict.gradient_cosine) >= least
-    assert {name for name in verdict.files if name.endswith(".weights")} == {f"{tower}.weights" for tower in recipe.towers}
+    assert {name for name in verdict.files if name.endswith(".weights")} == {
+        f"{tower}.weights" for tower in recipe.towers
+    }
 
 
 @pytest.mark.parametrize("kind", ["swiglu", "clip"])
@@ -110,7 +119,11 @@ def test_int8_is_close_and_ignores_its_batch(tmp_path, kind):
 
 @pytest.mark.parametrize(
     ("name", "size", "advice"),
-    [("ViT-B-16/openai", None, "ViT-B-16-quickgelu/openai"), ("ViT-B-32/nonsense", None, "laion2b"), (None, 30, "--image-size 32")],
+    [
+        ("ViT-B-16/openai", None, "ViT-B-16-quickgelu/openai"),
+        ("ViT-B-32/nonsense", None, "laion2b"),
+        (None, 30, "--image-size 32"),
+    ],
 )
 def test_a_wrong_backbone_is_refused_with_the_right_one(tiny_dino, name, size, advice):
     with pytest.raises(EdgeFsdilError, match=advice):

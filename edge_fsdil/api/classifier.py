@@ -13,6 +13,7 @@ from edge_fsdil.api.results import LearnResult, Prediction, Runtime, Score, Stat
 from edge_fsdil.api.teaching import Request, teach
 from edge_fsdil.core.backbone import DEFAULT_BACKBONE
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.names import clean_class_names
 from edge_fsdil.core.region import Region
 from edge_fsdil.core.version import Version
 from edge_fsdil.learning import label_set
@@ -59,9 +60,10 @@ class Classifier:
         read_config(place.path, **options)
         if isinstance(classes, str):
             raise EdgeFsdilError("The classes are one string.", 'Pass a list, such as ["open", "closed"].')
+        names = clean_class_names(classes)
         from edge_fsdil.learning.first_version import first_version
 
-        version = first_version(classes, os.fspath(backbone), image_size)
+        version = first_version(names, os.fspath(backbone), image_size)
         if not defer:
             place.start(version)
         return cls(place.path, _unsaved=version if defer else None, **options)
@@ -140,7 +142,9 @@ class Classifier:
         grown = label_set.with_classes(snapshot.version, [name])
         lesson = Lesson(grown, {name: pictures}, snapshot.config.region, color)
         domain = domain or grown.origin.domain or next(reversed(grown.domains), "default")
-        request = Request(domain, lesson, None, method or grown.method, Settings().changed(settings), force, progress, "add class")
+        request = Request(
+            domain, lesson, None, method or grown.method, Settings().changed(settings), force, progress, "add class"
+        )
         return teach(self._home, snapshot, grown, self._inference(snapshot), request)
 
     def remove_class(self, name: str) -> Status:

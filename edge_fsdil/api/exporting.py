@@ -53,7 +53,8 @@ def export_model(snapshot: Snapshot, out: Path, format: str) -> Runtime:
         "classes": version.class_names,
         "backbone": version.backbone.name,
         "image_size": version.backbone.image_size,
-        "inputs": {"image": [1, size, size, 3]} | {name: [1, *tensors[name].shape[1:]] for name in ("prompts", "gates")},
+        "inputs": {"image": [1, size, size, 3]}
+        | {name: [1, *tensors[name].shape[1:]] for name in ("prompts", "gates")},
         "roi": config.region,
         "precision": recipe.choice.precision,
     }

@@ -43,7 +43,11 @@ class Follower:
                     self._snapshot = Snapshot(version, self._snapshot.config)
                     self._snapshot = Snapshot(version, read_config(self._home.path, **self._flags))
                 except EdgeFsdilError as error:
-                    log.warning("%s Going on with version %d and the settings as they were.", error.cause, self._snapshot.version.number)
+                    log.warning(
+                        "%s Going on with version %d and the settings as they were.",
+                        error.cause,
+                        self._snapshot.version.number,
+                    )
             return self._snapshot
 
     def _read(self) -> Snapshot:

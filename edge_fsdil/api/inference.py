@@ -5,8 +5,8 @@ import threading
 from edge_fsdil.api.follower import Snapshot
 from edge_fsdil.api.results import Prediction, Runtime
 from edge_fsdil.core.arrays import Array, Arrays
-from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.cache import Verdict
+from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.interface import Recipe
 from edge_fsdil.engines.selection import select
 
@@ -48,4 +48,6 @@ def decide(snapshot: Snapshot, pixels: Array, embeddings: Array, entropy: Array 
 
 def runtime_of(recipe: Recipe, verdict: Verdict) -> Runtime:
     backbone, choice = recipe.backbone, recipe.choice
-    return Runtime(backbone.name, backbone.image_size, choice.engine, choice.precision, choice.device, verdict.embedding_cosine)
+    return Runtime(
+        backbone.name, backbone.image_size, choice.engine, choice.precision, choice.device, verdict.embedding_cosine
+    )

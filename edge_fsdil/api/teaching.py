@@ -41,7 +41,9 @@ def teach(home: Home, snapshot: Snapshot, start: Version, inference: Inference, 
             pass
     if request.action == "learn":
         warn_of_absent_classes(start, request.lesson)
-    bench = Workbench(start.backbone, inference.device_config, inference.embed, config.engine, config.precision, request.progress)
+    bench = Workbench(
+        start.backbone, inference.device_config, inference.embed, config.engine, config.precision, request.progress
+    )
     draft = learn(start, domain, request.lesson, method, request.settings, bench, request.held_out)
     origin = msgspec.structs.replace(draft.origin, action=request.action)
     objections = list(origin.objections)

@@ -15,7 +15,13 @@ from edge_fsdil.store.backbones import read_weights, store_backbone, weights_has
 from edge_fsdil.store.config import read_config, update_config
 from edge_fsdil.store.files import write_atomically
 from edge_fsdil.store.home import Home
-from edge_fsdil.store.version_file import DamagedError, encode_version, read_bundled_weights, read_version, version_bytes
+from edge_fsdil.store.version_file import (
+    DamagedError,
+    encode_version,
+    read_bundled_weights,
+    read_version,
+    version_bytes,
+)
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +47,9 @@ def load_version(home: Home, path: Path, from_fleet: bool = False) -> Version:
     elif current is None and not weights_path(version.backbone.sha256).exists():
         _obtain_weights(version)
 
-    origin = msgspec.structs.replace(version.origin, action="adopt" if from_fleet else "load", objections=(), created=Origin("").created)
+    origin = msgspec.structs.replace(
+        version.origin, action="adopt" if from_fleet else "load", objections=(), created=Origin("").created
+    )
     draft = replace(version, origin=origin, parent=current.number if current else None)
     region = read_config(home.path).region
     if home.exists():
@@ -56,7 +64,11 @@ def load_version(home: Home, path: Path, from_fleet: bool = False) -> Version:
         if version.region and not region:
             update_config(home.path, "roi", str(region := version.region))
     if region != version.region and not from_fleet:
-        log.warning("This version learned from the region %s, and this home watches %s.", version.region or "none", region or "all of the frame")
+        log.warning(
+            "This version learned from the region %s, and this home watches %s.",
+            version.region or "none",
+            region or "all of the frame",
+        )
     return stored
 
 

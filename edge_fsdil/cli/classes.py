@@ -14,7 +14,9 @@ from edge_fsdil.learning.lesson import choose_shots
 from edge_fsdil.live.priority import behind_inference
 from edge_fsdil.sources.folders import require_pictures, subfolders
 
-app = typer.Typer(help="Change the set of classes. No engine is rebuilt, and the other classes are kept.", no_args_is_help=True)
+app = typer.Typer(
+    help="Change the set of classes. No engine is rebuilt, and the other classes are kept.", no_args_is_help=True
+)
 
 Name = Annotated[str, typer.Argument(help="The class.")]
 
@@ -23,8 +25,12 @@ Name = Annotated[str, typer.Argument(help="The class.")]
 def add(
     name: Name,
     camera: options.Camera = None,
-    folder: Annotated[Path | None, typer.Option("--from", help="Its pictures, or a folder with a folder of its name.")] = None,
-    domain: Annotated[str | None, typer.Option("--domain", help="Where they were taken. Default: the domain learned last.")] = None,
+    folder: Annotated[
+        Path | None, typer.Option("--from", help="Its pictures, or a folder with a folder of its name.")
+    ] = None,
+    domain: Annotated[
+        str | None, typer.Option("--domain", help="Where they were taken. Default: the domain learned last.")
+    ] = None,
     shots: options.Shots = None,
     countdown: options.Countdown = None,
     method: Annotated[str | None, typer.Option("--method", help="Default: the active version's.")] = None,
@@ -48,9 +54,13 @@ def add(
             taken = guided.capture(classifier, camera, [name], shots, countdown)
             pictures: list[Any] = taken[name].to_learn if taken else []
         else:
-            pictures = choose_shots({name: require_pictures(_folder_of(name, folder, classifier))}, shots, seed)[0][name]
+            pictures = choose_shots({name: require_pictures(_folder_of(name, folder, classifier))}, shots, seed)[0][
+                name
+            ]
         with progress_bar() as progress:
-            result = classifier.add_class(name, pictures, domain=domain, method=method, force=force, progress=progress, **settings)
+            result = classifier.add_class(
+                name, pictures, domain=domain, method=method, force=force, progress=progress, **settings
+            )
     finish(result, as_json)
 
 
@@ -61,7 +71,12 @@ def remove(name: Name, home: options.Home = None, as_json: options.Json = False)
 
 
 @app.command()
-def rename(old: Name, new: Annotated[str, typer.Argument(help="Its new name.")], home: options.Home = None, as_json: options.Json = False) -> None:
+def rename(
+    old: Name,
+    new: Annotated[str, typer.Argument(help="Its new name.")],
+    home: options.Home = None,
+    as_json: options.Json = False,
+) -> None:
     """Rename a class. No answer changes but for the name."""
     _show(Classifier(home).rename_class(old, new), as_json)
 

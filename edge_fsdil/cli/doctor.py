@@ -12,8 +12,12 @@ from edge_fsdil.store.home import Home
 
 
 def doctor(
-    self_test: Annotated[bool, typer.Option("--self-test", help="Also build every engine, and check its outputs and gradients.")] = False,
-    backbone: Annotated[str | None, typer.Option("--backbone", help="For --self-test. Default: the home's, else CLIP's.")] = None,
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Also build every engine, and check its outputs and gradients.")
+    ] = False,
+    backbone: Annotated[
+        str | None, typer.Option("--backbone", help="For --self-test. Default: the home's, else CLIP's.")
+    ] = None,
     image_size: options.ImageSize = None,
     home: options.Home = None,
     as_json: options.Json = False,

@@ -3,8 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import numpy as np
 from PIL import Image
@@ -22,10 +21,14 @@ DEFAULT_SHOTS = 4
 _PREVIEW_COLUMNS = 24
 
 
-def capture(classifier: Classifier, source: str | None, names: list[str], count: int | None, countdown: float | None) -> dict[str, Shots]:
+def capture(
+    classifier: Classifier, source: str | None, names: list[str], count: int | None, countdown: float | None
+) -> dict[str, Shots]:
     count = count or DEFAULT_SHOTS
     if count > MAX_CAMERA_SHOTS:
-        raise EdgeFsdilError(f"A camera gives at most {MAX_CAMERA_SHOTS} shots per class.", "Ask for fewer, or use --from DIR.")
+        raise EdgeFsdilError(
+            f"A camera gives at most {MAX_CAMERA_SHOTS} shots per class.", "Ask for fewer, or use --from DIR."
+        )
     snapshot, taken = classifier._snapshot(), {}
     size, region = snapshot.version.backbone.image_size, snapshot.config.region
     with closing(open_camera(classifier, source)) as camera:

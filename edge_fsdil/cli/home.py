@@ -48,7 +48,9 @@ def class_names(classes: str | None, classes_file: Path | None, folder: Path | N
     return read_class_list(classes_file) if classes_file else list(class_folders(folder)) if folder else None
 
 
-def create(home: Path | None, names: list[str], backbone: str | None, image_size: int | None, **flags: Any) -> Classifier:
+def create(
+    home: Path | None, names: list[str], backbone: str | None, image_size: int | None, **flags: Any
+) -> Classifier:
     if backbone is None and sys.stderr.isatty():
         note(f"The backbone will be {DEFAULT_BACKBONE}. It cannot be changed later without new pictures.")
         if codes := [name for name in names if re.search(r"\d", name) or not re.search(r"[A-Za-z]{3}", name)]:
@@ -88,7 +90,12 @@ def history(home: options.Home = None, as_json: options.Json = False) -> None:
         (
             [
                 *("*" * info.active, info.version, info.parent, info.created, info.action, info.domain, info.method),
-                *(info.images or None, info.before, info.after, "damaged" if info.damaged else " ".join(info.objections)),
+                *(
+                    info.images or None,
+                    info.before,
+                    info.after,
+                    "damaged" if info.damaged else " ".join(info.objections),
+                ),
             ]
             for info in versions
         ),

@@ -24,7 +24,9 @@ _REPEAT_SECONDS = 1.0  # without --json, a camera's unchanged reading is printed
 
 
 def infer(
-    paths: Annotated[list[Path] | None, typer.Argument(metavar="[PATH]...", help="Pictures, folders or videos. Default: the camera.")] = None,
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="[PATH]...", help="Pictures, folders or videos. Default: the camera.")
+    ] = None,
     camera: options.Camera = None,
     frames: Annotated[int | None, typer.Option("--frames", min=1, help="Stop after this many.")] = None,
     hold: options.Hold = None,
@@ -38,7 +40,9 @@ def infer(
     """Classify files or a live camera, following each new version as it becomes active."""
     if paths and camera is not None:
         raise typer.BadParameter("Give paths or --camera, not both.")
-    classifier = Classifier(home, hold=hold, skip_unchanged=skip_unchanged, **options.engine_flags(engine, precision, device_config))
+    classifier = Classifier(
+        home, hold=hold, skip_unchanged=skip_unchanged, **options.engine_flags(engine, precision, device_config)
+    )
     readings = read_files(classifier, paths) if paths else _watch(classifier, camera)
     count, failures, shown, shown_at = 0, 0, None, 0.0
     with suppress(KeyboardInterrupt), closing(readings):
@@ -51,7 +55,9 @@ def infer(
                 announce(classifier)
             gist = reading.state, reading.version, reading.prediction and reading.prediction.best
             if as_json:
-                emit(reading.as_json() | {"engine": classifier.runtime.engine, "precision": classifier.runtime.precision})
+                emit(
+                    reading.as_json() | {"engine": classifier.runtime.engine, "precision": classifier.runtime.precision}
+                )
             elif paths or frames or gist != shown or time.monotonic() - shown_at > _REPEAT_SECONDS:
                 say(_line(reading, is_live=not paths))
                 shown, shown_at = gist, time.monotonic()

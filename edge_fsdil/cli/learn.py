@@ -33,7 +33,9 @@ def learn(
     method: options.Method = None,
     epochs: options.Epochs = None,
     seed: options.Seed = 0,
-    check: Annotated[Path | None, typer.Option("--check", help="Labelled pictures for the accuracy before and after.")] = None,
+    check: Annotated[
+        Path | None, typer.Option("--check", help="Labelled pictures for the accuracy before and after.")
+    ] = None,
     force: options.Force = False,
     assignments: options.Set = None,
     classes: options.Classes = None,
@@ -62,22 +64,30 @@ def learn(
         elif names or pictures:
             classifier = create(home, names or list(pictures or ()), backbone, image_size, defer=True, **flags)
         else:
-            raise EdgeFsdilError(f"There is no classifier in {Home(home).path} yet.", "Name its classes with --classes a,b.")
+            raise EdgeFsdilError(
+                f"There is no classifier in {Home(home).path} yet.", "Name its classes with --classes a,b."
+            )
         version = classifier._snapshot().version
         method_for(version, method)
         for name in held_out:
             version.class_index(name)
         wanted = [version.class_names[version.class_index(name)] for name in options.words(only)]
         if pictures is None:
-            taken = guided.capture(classifier, camera, list(dict.fromkeys(wanted)) or version.class_names, shots, countdown)
+            taken = guided.capture(
+                classifier, camera, list(dict.fromkeys(wanted)) or version.class_names, shots, countdown
+            )
             lesson: dict[str, Any] = {name: own.to_learn for name, own in taken.items()}
             spare: dict[str, Any] = {name: own.held_out for name, own in taken.items() if own.held_out}
         else:
-            chosen = {name: own for name, own in pictures.items() if not wanted or name_key(name) in map(name_key, wanted)}
+            chosen = {
+                name: own for name, own in pictures.items() if not wanted or name_key(name) in map(name_key, wanted)
+            }
             lesson, rest = choose_shots(chosen, shots, seed)
             spare = {name: own[:_MOST_LEFTOVERS] for name, own in rest.items() if own}
         with progress_bar() as progress:
-            result = classifier.learn(domain, lesson, method=method, check=held_out or spare, force=force, progress=progress, **settings)
+            result = classifier.learn(
+                domain, lesson, method=method, check=held_out or spare, force=force, progress=progress, **settings
+            )
     remember_camera(classifier, camera)
     finish(result, as_json)
 
@@ -104,29 +114,38 @@ def finish(result: LearnResult, as_json: bool) -> None:
         f"{result.method}, {result.backbone}, {result.engine} {result.precision} on {result.device}."
     )
     if result.after is None:
-        tell("There were no held-out pictures, so there is no accuracy before and after. `learn --check DIR` supplies some.")
+        tell(
+            "There were no held-out pictures, so there is no accuracy before and after. `learn --check DIR` supplies some."
+        )
     else:
         before = "nothing learned" if result.before is None else f"{result.before:.1f}%"
-        tell(f"On {result.checked_images} pictures that it did not train on: {before} before, {result.after:.1f}% after.")
+        tell(
+            f"On {result.checked_images} pictures that it did not train on: {before} before, {result.after:.1f}% after."
+        )
     for objection in result.objections:
         note(f"{'Overridden' if result.activated else 'Refused'}: {objection}")
     if result.activated:
         tell(f"Version {result.version} is active. `edge-fsdil rollback` undoes it.")
     else:
-        tell(f"Version {result.version} is stored but not active. Learn again, or use it anyway: `edge-fsdil rollback {result.version}`.")
+        tell(
+            f"Version {result.version} is stored but not active. Learn again, or use it anyway: `edge-fsdil rollback {result.version}`."
+        )
     if as_json:
         emit(result)
     if not result.activated:
         raise typer.Exit(NOT_ACTIVATED)
 
 
-def _require_same_start(classifier: Classifier, names: list[str] | None, backbone: str | None, image_size: int | None) -> None:
+def _require_same_start(
+    classifier: Classifier, names: list[str] | None, backbone: str | None, image_size: int | None
+) -> None:
     """`init`'s flags may be repeated, as a script does, but they cannot change a home."""
     status = classifier.status()
     folder = Path((backbone or "").removeprefix("local-dir:")).expanduser().resolve()
     conflicts = {
         "--classes": names is not None and set(map(name_key, names)) != set(map(name_key, status.classes)),
-        "--backbone": backbone not in (None, status.backbone) and str(folder) != status.backbone.removeprefix("local-dir:"),
+        "--backbone": backbone not in (None, status.backbone)
+        and str(folder) != status.backbone.removeprefix("local-dir:"),
         "--image-size": image_size not in (None, status.image_size),
     }
     if flag := next((flag for flag, conflicting in conflicts.items() if conflicting), None):

@@ -19,21 +19,34 @@ from edge_fsdil.store.paths import home_path
 
 
 def evaluate(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="DIR/<domain>/{train,test}/<class>/, or a preset's layout.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="DIR/<domain>/{train,test}/<class>/, or a preset's layout.")
+    ],
     domains: Annotated[str | None, Option("--domains", help="Their order. Default: the largest, then by name.")] = None,
-    preset: Annotated[str | None, Option("--preset", help="domainnet, core50, cddb-hard, split-cifar100, imagenet-r or 5-datasets.")] = None,
-    tasks: Annotated[int | None, Option("--tasks", min=1, help="Add the classes of DIR/{train,test}/<class>/ in this many steps.")] = None,
-    shots: Annotated[str | None, Option("--shots", help="Per class, such as 1,2,4,8. Default: 4 for domains, all for tasks.")] = None,
-    base_shots: Annotated[int | None, Option("--base-shots", min=1, help="Per class in the first domain. Default: all.")] = None,
+    preset: Annotated[
+        str | None, Option("--preset", help="domainnet, core50, cddb-hard, split-cifar100, imagenet-r or 5-datasets.")
+    ] = None,
+    tasks: Annotated[
+        int | None, Option("--tasks", min=1, help="Add the classes of DIR/{train,test}/<class>/ in this many steps.")
+    ] = None,
+    shots: Annotated[
+        str | None, Option("--shots", help="Per class, such as 1,2,4,8. Default: 4 for domains, all for tasks.")
+    ] = None,
+    base_shots: Annotated[
+        int | None, Option("--base-shots", min=1, help="Per class in the first domain. Default: all.")
+    ] = None,
     methods: Annotated[
-        str | None, Option("--methods", help="pgo-lda, pgo-ben, lda, vprompt, zero-shot, base-only, finetune, lwf, ewc, l2p.")
+        str | None,
+        Option("--methods", help="pgo-lda, pgo-ben, lda, vprompt, zero-shot, base-only, finetune, lwf, ewc, l2p."),
     ] = None,
     seeds: Annotated[str, Option("--seeds", help="Such as 0,1,2.")] = "0",
     backbone: options.Backbone = None,
     image_size: options.ImageSize = None,
     epochs: options.Epochs = None,
     assignments: options.Set = None,
-    out: Annotated[Path | None, Option("--out", help="For results.json and plots. The same command resumes from it.")] = None,
+    out: Annotated[
+        Path | None, Option("--out", help="For results.json and plots. The same command resumes from it.")
+    ] = None,
     home: options.Home = None,
     as_json: options.Json = False,
     engine: options.Engine = None,
@@ -49,7 +62,11 @@ def evaluate(
     if preset:
         chosen = presets.preset_protocol(folder, preset)
     else:
-        chosen = protocol.class_protocol(folder, tasks) if tasks else protocol.domain_protocol(folder, options.words(domains))
+        chosen = (
+            protocol.class_protocol(folder, tasks)
+            if tasks
+            else protocol.domain_protocol(folder, options.words(domains))
+        )
     plan = evaluation.Plan(
         methods=list(dict.fromkeys(options.words(methods) or chosen.published or [DEFAULT_METHOD])),
         shots=counts or [None if chosen.adds_classes else 4],
@@ -76,10 +93,17 @@ def _show_evaluation(results: dict[str, Any]) -> None:
         published = (summary["published"] or {}).get(key)
         return f"{summary[key]:.2f} ± {summary[f'{key}_std']:.2f}" + (f" (published: {published})" if published else "")
 
-    say(f"{results['backbone']} at {results['image_size']} px, {results['engine']} {results['precision']}; seeds {results['seeds']}")
-    entries = [(shots, name, summary) for shots, methods in results["by_shots"].items() for name, summary in methods.items()]
+    say(
+        f"{results['backbone']} at {results['image_size']} px, {results['engine']} {results['precision']}; seeds {results['seeds']}"
+    )
+    entries = [
+        (shots, name, summary) for shots, methods in results["by_shots"].items() for name, summary in methods.items()
+    ]
     for shots, name, summary in entries:
-        rows = ([stage, *(f"{value:.1f}" for value in row)] for stage, row in zip(results["stages"], summary["matrix"], strict=True))
+        rows = (
+            [stage, *(f"{value:.1f}" for value in row)]
+            for stage, row in zip(results["stages"], summary["matrix"], strict=True)
+        )
         table([f"{name}, {shots} shots, after", *results["stages"]], rows)
         say("")
     table(
@@ -120,16 +144,36 @@ def bench(
 
 def _show_benchmark(results: dict[str, Any]) -> None:
     say(f"{results['backbone']} at {results['image_size']} px, one frame at a time, on {results['hardware']}")
-    keys = ["engine", "precision", "device", "p50_ms", "p90_ms", "p99_ms", "fps", "startup_s", "swap_ms", "peak_memory_mb", "watts", "joules_per_frame"]
+    keys = [
+        "engine",
+        "precision",
+        "device",
+        "p50_ms",
+        "p90_ms",
+        "p99_ms",
+        "fps",
+        "startup_s",
+        "swap_ms",
+        "peak_memory_mb",
+        "watts",
+        "joules_per_frame",
+    ]
     table(
         [*keys, "prepare / engine / head ms"],
-        ([*(row[key] for key in keys), " / ".join(str(stage["p50_ms"]) for stage in row["stages"].values())] for row in results["engines"]),
+        (
+            [*(row[key] for key in keys), " / ".join(str(stage["p50_ms"]) for stage in row["stages"].values())]
+            for row in results["engines"]
+        ),
     )
     if results["learning"]:
         say("")
         table(list(results["learning"][0]), (list(row.values()) for row in results["learning"]))
     power = results["power"]
-    say(f"Power: {'the sum of ' + ', '.join(power['rails']) if power['available'] else 'unavailable: ' + power['reason']}.")
-    say(f"Power mode: {results['power_mode'] or 'unavailable'}. Hottest zone: {results['temperature_c'] or 'unavailable'}{' °C' * bool(results['temperature_c'])}.")
+    say(
+        f"Power: {'the sum of ' + ', '.join(power['rails']) if power['available'] else 'unavailable: ' + power['reason']}."
+    )
+    say(
+        f"Power mode: {results['power_mode'] or 'unavailable'}. Hottest zone: {results['temperature_c'] or 'unavailable'}{' °C' * bool(results['temperature_c'])}."
+    )
     for skipped in results["skipped"]:
         note(f"Not measured: {skipped}")

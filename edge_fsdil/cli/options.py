@@ -24,32 +24,61 @@ class PrecisionName(str, Enum):
     int8 = "int8"
 
 
-Home = Annotated[Path | None, Option("--home", help="The classifier's folder. Default: EDGE_FSDIL_HOME, else your data directory.")]
+Home = Annotated[
+    Path | None, Option("--home", help="The classifier's folder. Default: EDGE_FSDIL_HOME, else your data directory.")
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 Engine = Annotated[EngineName | None, Option("--engine", help="Default: auto, the best that passes its check.")]
 Precision = Annotated[PrecisionName | None, Option("--precision", help="Default: auto. Learning never uses int8.")]
-DeviceConfig = Annotated[str | None, Option("--device-config", help="A name from device_configs/, or a TOML file. Default: detected.")]
-Camera = Annotated[str | None, Option("--camera", help="An index, /dev/videoN, csi://N, rtsp://…, http://… (MJPEG) or a video file.")]
-Backbone = Annotated[str | None, Option("--backbone", help=f"An open_clip NAME/TAG, DINOv2, an ImageNet ViT or a folder. Default: {DEFAULT_BACKBONE}.")]
-ImageSize = Annotated[int | None, Option("--image-size", help="The engine's input in pixels. Default: the backbone's own.")]
+DeviceConfig = Annotated[
+    str | None, Option("--device-config", help="A name from device_configs/, or a TOML file. Default: detected.")
+]
+Camera = Annotated[
+    str | None, Option("--camera", help="An index, /dev/videoN, csi://N, rtsp://…, http://… (MJPEG) or a video file.")
+]
+Backbone = Annotated[
+    str | None,
+    Option(
+        "--backbone", help=f"An open_clip NAME/TAG, DINOv2, an ImageNet ViT or a folder. Default: {DEFAULT_BACKBONE}."
+    ),
+]
+ImageSize = Annotated[
+    int | None, Option("--image-size", help="The engine's input in pixels. Default: the backbone's own.")
+]
 Classes = Annotated[str | None, Option("--classes", help="Class names, separated by commas.")]
 ClassesFile = Annotated[Path | None, Option("--classes-file", help="A text file with one class name per line.")]
 From = Annotated[Path | None, Option("--from", help="A folder with one folder of pictures per class.")]
-Shots = Annotated[int | None, Option("--shots", min=1, help="Pictures per class. Default: 4 from a camera, all from a folder.")]
-Countdown = Annotated[float | None, Option("--countdown", min=0, max=3600, help="Wait this many seconds for each class, not for Enter.")]
+Shots = Annotated[
+    int | None, Option("--shots", min=1, help="Pictures per class. Default: 4 from a camera, all from a folder.")
+]
+Countdown = Annotated[
+    float | None, Option("--countdown", min=0, max=3600, help="Wait this many seconds for each class, not for Enter.")
+]
 Method = Annotated[str | None, Option("--method", help="pgo-lda (the default), pgo-ben, lda or vprompt.")]
 Epochs = Annotated[int | None, Option("--epochs", min=1, help="Default: 20, or VPrompt's own.")]
 Seed = Annotated[int, Option("--seed", min=0, help="The same seed and pictures give the same version.")]
 Force = Annotated[bool, Option("--force", help="Activate the result even if the guard objects.")]
-Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A learning setting from docs/method.md; may be repeated.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="A learning setting from docs/method.md; may be repeated."),
+]
 Hold = Annotated[float | None, Option("--hold", min=0, help="Seconds that a change must last to become the state.")]
 SkipUnchanged = Annotated[
-    float | None, Option("--skip-unchanged", min=0, help="Reuse the last result for up to this many seconds while the scene is still.")
+    float | None,
+    Option(
+        "--skip-unchanged", min=0, help="Reuse the last result for up to this many seconds while the scene is still."
+    ),
 ]
 
 
-def engine_flags(engine: EngineName | None, precision: PrecisionName | None, device_config: str | None) -> dict[str, Any]:
-    return {"engine": engine and engine.value, "precision": precision and precision.value, "device_config": device_config}
+def engine_flags(
+    engine: EngineName | None, precision: PrecisionName | None, device_config: str | None
+) -> dict[str, Any]:
+    return {
+        "engine": engine and engine.value,
+        "precision": precision and precision.value,
+        "device_config": device_config,
+    }
 
 
 def words(text: str | None) -> list[str]:
@@ -65,7 +94,9 @@ def numbers(text: str, flag: str, least: int) -> list[int]:
 def pairs(assignments: list[str] | None) -> dict[str, str]:
     if not all("=" in assignment for assignment in assignments or []):
         raise BadParameter("--set takes KEY=VALUE.")
-    return {key.strip(): value.strip() for key, _, value in (assignment.partition("=") for assignment in assignments or [])}
+    return {
+        key.strip(): value.strip() for key, _, value in (assignment.partition("=") for assignment in assignments or [])
+    }
 
 
 def at_most_one(**given: object) -> None:

@@ -36,9 +36,13 @@ def clear(home: options.Home = None, as_json: options.Json = False) -> None:
 def _change(classifier: Classifier, region: str | None, as_json: bool) -> None:
     before, after = classifier.status(), classifier.set_region(region)
     if after.roi != before.roi:
-        note("Warning: what was learned through another region does not carry over. Run `edge-fsdil learn` again for each domain.")
+        note(
+            "Warning: what was learned through another region does not carry over. Run `edge-fsdil learn` again for each domain."
+        )
     _show(after, as_json)
 
 
 def _show(status: Status, as_json: bool) -> None:
-    report({"roi": status.roi}, as_json, ",".join(f"{part:g}" for part in status.roi) if status.roi else "The whole frame.")
+    report(
+        {"roi": status.roi}, as_json, ",".join(f"{part:g}" for part in status.roi) if status.roi else "The whole frame."
+    )

@@ -19,7 +19,9 @@ class Format(str, Enum):
 
 def save(
     file: Annotated[Path, typer.Argument(help="The file to write, readable by its owner alone.")],
-    with_backbone: Annotated[bool, typer.Option("--with-backbone", help="Include the weights, for a device without a network.")] = False,
+    with_backbone: Annotated[
+        bool, typer.Option("--with-backbone", help="Include the weights, for a device without a network.")
+    ] = False,
     home: options.Home = None,
     as_json: options.Json = False,
 ) -> None:
@@ -27,10 +29,18 @@ def save(
     classifier = Classifier(home)
     classifier.save(file, with_backbone)
     number = classifier.status().version
-    report({"version": number, "file": str(file), "bytes": file.stat().st_size}, as_json, f"Saved version {number} as {file}.")
+    report(
+        {"version": number, "file": str(file), "bytes": file.stat().st_size},
+        as_json,
+        f"Saved version {number} as {file}.",
+    )
 
 
-def load(file: Annotated[Path, typer.Argument(help="A file from `save`.")], home: options.Home = None, as_json: options.Json = False) -> None:
+def load(
+    file: Annotated[Path, typer.Argument(help="A file from `save`.")],
+    home: options.Home = None,
+    as_json: options.Json = False,
+) -> None:
     """Add a saved version to a home, which may be new, and activate it."""
     status = Classifier.load(home, file).status()
     report(status, as_json, f"Loaded {file} as version {status.version}, which is active.")
@@ -38,7 +48,9 @@ def load(file: Annotated[Path, typer.Argument(help="A file from `save`.")], home
 
 def export(
     out: Annotated[Path, typer.Option("--out", help="The folder to write.")],
-    format: Annotated[Format, typer.Option("--format", help="A TensorRT engine runs only on this kind of device.")] = Format.onnx,
+    format: Annotated[
+        Format, typer.Option("--format", help="A TensorRT engine runs only on this kind of device.")
+    ] = Format.onnx,
     home: options.Home = None,
     as_json: options.Json = False,
     engine: options.Engine = None,
@@ -49,4 +61,6 @@ def export(
     classifier = Classifier(home, **options.engine_flags(engine, precision, device_config))
     checked, number = classifier.export(out, format.value), classifier.status().version
     result = {"version": number, "out": str(out), "format": format.value} | asdict(checked)
-    report(result, as_json, f"Exported version {number} to {out}, checked as {checked}. Its README.md says how to run it.")
+    report(
+        result, as_json, f"Exported version {number} to {out}, checked as {checked}. Its README.md says how to run it."
+    )

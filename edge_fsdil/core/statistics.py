@@ -45,7 +45,9 @@ class DomainStatistics:
         counts, sums = np.bincount(rows, weights[:, 0]).astype(np.int64), np.zeros((len(class_ids), parts.shape[1]))
         np.add.at(sums, rows, weights * parts)
         means = (sums / counts[:, None]).astype(np.float32)
-        root = scatter_root(np.concatenate([self.scatter_root, other.scatter_root, weights**0.5 * (parts - means[rows])]))
+        root = scatter_root(
+            np.concatenate([self.scatter_root, other.scatter_root, weights**0.5 * (parts - means[rows])])
+        )
         absorbed = tuple(dict.fromkeys([self.domain, *self.absorbed, other.domain, *other.absorbed]))[1:]
         return DomainStatistics(self.domain, version, class_ids, counts, means, root, 0 * means, absorbed)
 

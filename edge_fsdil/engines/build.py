@@ -22,7 +22,9 @@ def build(recipe: Recipe, weights: Weights, folder: Path) -> Verdict:
         _write_graphs(recipe, weights, folder, recipe.choice.precision)
     elif recipe.choice.engine == "tensorrt":
         trt = load_library("tensorrt")
-        for graph in _write_graphs(recipe, weights, folder, recipe.choice.precision if is_strongly_typed(trt) else "fp32"):
+        for graph in _write_graphs(
+            recipe, weights, folder, recipe.choice.precision if is_strongly_typed(trt) else "fp32"
+        ):
             build_engine(trt, recipe, graph, folder.parent / f"timings-{trt.__version__}.cache")
         for source in [*folder.glob("*.onnx"), *folder.glob("*.weights")]:
             source.unlink()

@@ -28,7 +28,7 @@ class Verdict(msgspec.Struct, frozen=True):
     failure: str | None
     embedding_cosine: float | None
     gradient_cosine: float | None
-    milliseconds: float  # for the check's own small batch
+    milliseconds: float  # of a learning step's two calls
     files: dict[str, int] = {}  # CRC-32 by name
 
 

@@ -20,7 +20,9 @@ def runtime() -> Any:
 def checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if int(status) != 0:
-        raise EdgeFsdilError(f"CUDA failed with {status.name}.", "Close other GPU programs, or run `edge-fsdil doctor`.")
+        raise EdgeFsdilError(
+            f"CUDA failed with {status.name}.", "Close other GPU programs, or run `edge-fsdil doctor`."
+        )
     return values[0] if values else None
 
 

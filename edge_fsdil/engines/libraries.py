@@ -22,7 +22,9 @@ def load_library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except Exception as error:  # a binary built for another NumPy fails in several ways
-        cure = (_ON_JETSON if hardware.board() else _ELSEWHERE).get(name, f"Install {name}, or choose another --engine.")
+        cure = (_ON_JETSON if hardware.board() else _ELSEWHERE).get(
+            name, f"Install {name}, or choose another --engine."
+        )
         if any(sign in f"{error} {error.__context__}" for sign in ("NumPy 1", "_ARRAY_API", "multiarray")):
             cure = "It was built for NumPy 1: run `pip install 'numpy<2'`."
         raise EdgeFsdilError(f"{name} cannot be loaded: {summarize(error)}.", cure) from error

@@ -17,6 +17,7 @@ from edge_fsdil.sources.scene import LIGHTS, STATES, gate_picture
 
 # The least cosine of embeddings, and of gradients.
 THRESHOLDS = {"fp32": (0.9999, 0.9999), "fp16": (0.998, 0.99), "bf16": (0.995, 0.97), "int8": (0.98, 1.0)}
+_TIMED_TOKENS = 800
 
 
 def check_parity(recipe: Recipe, engines: dict[str, Engine], weights: Weights) -> Verdict:
@@ -25,25 +26,41 @@ def check_parity(recipe: Recipe, engines: dict[str, Engine], weights: Weights) -
     milliseconds = 0.0
     for tower, engine in engines.items():
         reference = TorchEngine(make_tower(recipe.backbone, weights, tower), recipe.has_gradients)
-        random, times = np.random.default_rng(0), []
-        for inputs in _cases(recipe, tower, random):
+        random = np.random.default_rng(0)
+        cases = list(_cases(recipe, tower, random))
+        for inputs in cases:
             expected = reference.embed(inputs)
             cotangents = normalize(random.standard_normal((2, *expected.shape), np.float32))
-            started = time.perf_counter()
             outputs.append(_cosines(engine.embed(inputs), expected))
-            found = scaled_gradients(engine, cotangents) if recipe.has_gradients else None
-            times.append(time.perf_counter() - started)
-            if found is not None:
-                depth = int(inputs["gates"][0, :, 0].sum())
-                gradients.append(_cosines(_by_layer(found, depth), _by_layer(reference.prompt_gradients(cotangents), depth)))
-        milliseconds += 1000 * min(times[:-1])
+            if recipe.has_gradients:
+                found, depth = scaled_gradients(engine, cotangents), int(inputs["gates"][0, :, 0].sum())
+                gradients.append(
+                    _cosines(_by_layer(found, depth), _by_layer(reference.prompt_gradients(cotangents), depth))
+                )
+        milliseconds += _time_step(recipe, engine, cases[0]) if recipe.has_gradients else 0
     worst = [float(np.concatenate(found).min()) if found else None for found in (outputs, gradients)]
     failures = [
         f"its {what} match PyTorch's to a cosine of {cosine:.5f}, and {least} is needed"
-        for what, cosine, least in zip(("embeddings", "gradients"), worst, THRESHOLDS[recipe.choice.precision], strict=True)
+        for what, cosine, least in zip(
+            ("embeddings", "gradients"), worst, THRESHOLDS[recipe.choice.precision], strict=True
+        )
         if cosine is not None and cosine < least
     ]
     return Verdict("; ".join(failures) or None, worst[0], worst[1], milliseconds)
+
+
+def _time_step(recipe: Recipe, engine: Engine, inputs: Arrays) -> float:
+    """At a batch like learning's own: which engine is quicker changes with its size."""
+    if "image" in inputs:
+        batch = min(max(_TIMED_TOKENS // recipe.backbone.image_tokens, 1), recipe.config.image_chunk)
+        inputs = {name: array[:1].repeat(batch, axis=0) for name, array in inputs.items()}
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        embeddings = engine.embed(inputs)
+        engine.prompt_gradients(np.stack([embeddings[:, ::-1]] * 2))
+        times.append(time.perf_counter() - started)
+    return 1000 * min(times)
 
 
 def _cases(recipe: Recipe, tower: str, random: np.random.Generator) -> Iterator[Arrays]:

@@ -29,7 +29,10 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
     head = Head.of(np.zeros((0, backbone.architecture.embedding_width)), np.zeros(0))
     if text is not None:
         state["context"] = weights["text.vocabulary"][list(text.prefix_tokens[1:])].numpy()
-        engine, prompts = TorchEngine(make_tower(backbone, weights, "text")), prompt_inputs(state["context"][None], text.layers, 1)
+        engine, prompts = (
+            TorchEngine(make_tower(backbone, weights, "text")),
+            prompt_inputs(state["context"][None], text.layers, 1),
+        )
         state["neutral.text"] = neutral_text_tokens(text, engine.tower, state["context"])
         rows = [engine.embed(pack_texts(text, tokens[part]) | prompts) for part in text_chunks(tokens, _CHUNK_TOKENS)]
         head = Head.of(backbone.architecture.logit_scale * np.concatenate(rows), np.arange(len(classes)))

@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 
 from edge_fsdil.core.arrays import Array, normalize
+from edge_fsdil.core.statistics import pooled_root
 from edge_fsdil.core.version import Version
 from edge_fsdil.learning.lda import class_and_domain_effects
 from edge_fsdil.learning.lesson import Lesson
-from edge_fsdil.core.statistics import pooled_root
 
 NOT_FINITE = "Learning gave values that are not finite. Try --precision fp32, or a lower learning_rate."
 _MOST_NAMED = 5
@@ -21,7 +21,9 @@ _MOST_COMPARED = 512
 
 def check_shots(parent: Version, lesson: Lesson, embeddings: Array) -> list[str]:
     """`embeddings` come from the parent's prompts, as its statistics do."""
-    return [*swapped_labels(parent, lesson.labels, embeddings), *_repeated_shots(parent, lesson, embeddings)][:_MOST_NAMED]
+    return [*swapped_labels(parent, lesson.labels, embeddings), *_repeated_shots(parent, lesson, embeddings)][
+        :_MOST_NAMED
+    ]
 
 
 def swapped_labels(parent: Version, labels: Array, embeddings: Array) -> list[str]:
@@ -36,14 +38,18 @@ def swapped_labels(parent: Version, labels: Array, embeddings: Array) -> list[st
     if shown.sum() < 2:
         return []
     effects, indices = effects[shown], np.searchsorted(parent.class_ids, class_ids[shown])
-    taught = np.stack([parent.head.weight[parent.head.class_ids == class_id].mean(axis=0) for class_id in class_ids[shown]])
+    taught = np.stack(
+        [parent.head.weight[parent.head.class_ids == class_id].mean(axis=0) for class_id in class_ids[shown]]
+    )
     views = [rows - rows.mean(axis=0) for rows in (effects, taught)]
     probes = sum(rows / (np.linalg.norm(rows) + 1e-12) for rows in views).T  # [embedding, classes]
 
     scores = [embeddings[labels == index] @ probes for index in indices]
     means, counts = np.stack([own.mean(axis=0) for own in scores]), np.array([len(own) for own in scores])
     deviations = np.concatenate([own - own.mean(axis=0) for own in scores] + [pooled_root(parent.statistics) @ probes])
-    noise = _separations(deviations.T @ deviations) / (counts.sum() - len(counts) + 1) * (1 / counts + 1 / counts[:, None])
+    noise = (
+        _separations(deviations.T @ deviations) / (counts.sum() - len(counts) + 1) * (1 / counts + 1 / counts[:, None])
+    )
     # A still scene has no noise to speak of, so a reversal must also be a fair share of the known difference.
     evidence = -_separations(means) / np.sqrt(noise.clip(0) + (0.06 * _separations(effects @ probes)) ** 2 + 1e-12)
     bar = 1.0 + 0.17 * math.log(math.comb(len(indices), 2))  # more pairs give chance more tries
@@ -53,7 +59,9 @@ def swapped_labels(parent: Version, labels: Array, embeddings: Array) -> list[st
     for first, second in pairs:
         if not named & {first, second}:
             named |= {first, second}
-            objections.append(f"The shots of {names[first]!r} and {names[second]!r} look swapped: each is more like the other class.")
+            objections.append(
+                f"The shots of {names[first]!r} and {names[second]!r} look swapped: each is more like the other class."
+            )
     return objections
 
 
@@ -118,7 +126,9 @@ def check_result(draft: Version, lesson: Lesson, embeddings: Array) -> list[str]
     for what, rows, truth in groups:
         answers = np.bincount(draft.probabilities(rows).argmax(axis=1))
         if answers.max() >= 0.9 * len(rows) and np.bincount(truth).max() < 0.75 * len(rows):
-            return [f"The new version collapses: it calls nearly all of {what} {draft.class_names[answers.argmax()]!r}."]
+            return [
+                f"The new version collapses: it calls nearly all of {what} {draft.class_names[answers.argmax()]!r}."
+            ]
     return []
 
 
@@ -129,4 +139,6 @@ def check_held_out(draft: Version, held_out: Lesson, before: Array, after: Array
     if drop <= max(0.1 * len(held_out), 2 * math.sqrt((lost | gained).sum())):
         return []
     worst = draft.class_names[np.bincount(held_out.labels[lost]).argmax()]
-    return [f"Accuracy on the held-out pictures falls from {before.mean():.0%} to {after.mean():.0%}, most of all for {worst!r}."]
+    return [
+        f"Accuracy on the held-out pictures falls from {before.mean():.0%} to {after.mean():.0%}, most of all for {worst!r}."
+    ]

@@ -52,7 +52,9 @@ def renamed(parent: Version, old: str, new: str) -> Version:
 
 
 def child_of(parent: Version, action: str, head: Head | None = None) -> Version:
-    return replace(parent, number=parent.number + 1, parent=parent.number, origin=Origin(action), head=head or parent.head)
+    return replace(
+        parent, number=parent.number + 1, parent=parent.number, origin=Origin(action), head=head or parent.head
+    )
 
 
 def _per_class(version: Version) -> Arrays:

@@ -33,7 +33,9 @@ def class_and_domain_effects(records: Sequence[DomainStatistics]) -> tuple[Array
     return class_ids, counts, means, classes, domains
 
 
-def statistics_head(records: Sequence[DomainStatistics], shrinkage: float, own: Head | None = None, blend: float = 1.0) -> Head:
+def statistics_head(
+    records: Sequence[DomainStatistics], shrinkage: float, own: Head | None = None, blend: float = 1.0
+) -> Head:
     """A class that a domain never showed gets the mean that the other domains predict for it there.
 
     With `own`, the prompts' head of one row per class, logits are (1 − blend)·own + blend·Gaussian.

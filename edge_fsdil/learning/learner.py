@@ -62,10 +62,14 @@ def learn(
 def warn_of_absent_classes(version: Version, lesson: Lesson) -> None:
     absent = [name for index, name in enumerate(version.class_names) if index not in lesson.present]
     if absent:
-        log.warning("No pictures of %s. What is known of them is kept; teach them in this domain when you can.", quoted(absent))
+        log.warning(
+            "No pictures of %s. What is known of them is kept; teach them in this domain when you can.", quoted(absent)
+        )
 
 
-def _with_learning(draft: Version, domain: str, task: Task, method: Method, trained: Trained, embeddings: Array) -> Version:
+def _with_learning(
+    draft: Version, domain: str, task: Task, method: Method, trained: Trained, embeddings: Array
+) -> Version:
     parent, lesson, records = task.parent, task.lesson, task.parent.statistics
     if embeddings is not task.embeddings and task.settings.correct_drift:
         records = carried_over(records, task.embeddings, embeddings)

@@ -35,7 +35,9 @@ class PgoBen:
         self.start = starting_state(task)
         self.model = PromptModel(task.parent, self.start, task.bench.towers)
         # A class that did not appear is no evidence against itself; with one class, only the others can be.
-        self._absent = torch.full((len(task.parent.classes),), self.settings.mask_absent and len(self.lesson.present) > 1)
+        self._absent = torch.full(
+            (len(task.parent.classes),), self.settings.mask_absent and len(self.lesson.present) > 1
+        )
         self._absent[self.lesson.present] = False
         self._teacher_logits: dict[tuple[int, int], Tensor] = {}
         if self.has_teacher and self.consults_teacher():
@@ -46,12 +48,16 @@ class PgoBen:
         schedule = Schedule(self.task, EPOCHS, batch=4 if len(self.lesson) <= 32 else 8)
         rate = settings.learning_rate or LEARNING_RATE
         velocities = {name: torch.zeros_like(tensor) for name, tensor in theta.items()}
-        average = MovingAverage(theta, average_shares(schedule.steps, settings) if self.has_teacher else [1.0] * schedule.steps)
+        average = MovingAverage(
+            theta, average_shares(schedule.steps, settings) if self.has_teacher else [1.0] * schedule.steps
+        )
         for step, (view, indices) in enumerate(schedule):
             direction = self.direction(self._gradients(view, indices))
             with torch.no_grad():  # SGD with momentum; torch.optim would import the compiler, which takes seconds
                 for name, tensor in theta.items():
-                    velocities[name].mul_(settings.momentum).add_(direction[name]).add_(tensor, alpha=settings.weight_decay)
+                    velocities[name].mul_(settings.momentum).add_(direction[name]).add_(
+                        tensor, alpha=settings.weight_decay
+                    )
                     tensor.sub_(velocities[name], alpha=rate * schedule.rate_factor(step))
             average.add(theta)
         self.model.parameters = average.values
@@ -80,7 +86,10 @@ class PgoBen:
         return PromptModel(self.task.parent, self.task.parent.state | rows, self.task.bench.towers)
 
     def _gradients(self, view: int, indices: Array) -> list[Parameters]:
-        images, labels = view_of(self.lesson, indices, view, self.settings), torch.from_numpy(self.lesson.labels[indices])
+        images, labels = (
+            view_of(self.lesson, indices, view, self.settings),
+            torch.from_numpy(self.lesson.labels[indices]),
+        )
         teacher = self._ask_teacher(view, indices, images) if self.has_teacher and self.consults_teacher() else None
 
         def losses(logits: Tensor, part: slice) -> list[Tensor]:

@@ -9,12 +9,11 @@ class.weight            the class matrix of a tower without text; a class not ye
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edge_fsdil.core.arrays import Array, Arrays, normalize
+from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.head import Head
 from edge_fsdil.core.prompts import PROMPT_LENGTH, Prompts
 from edge_fsdil.core.version import Version
@@ -86,7 +85,9 @@ class PromptModel:
         layers = [
             theta[f"{side}.{layer}"]
             if f"{side}.0" in theta
-            else F.linear(theta[f"{other}.{layer}"], theta[f"projector.{layer}.weight"], theta[f"projector.{layer}.bias"])
+            else F.linear(
+                theta[f"{other}.{layer}"], theta[f"projector.{layer}.weight"], theta[f"projector.{layer}.bias"]
+            )
             for layer in range(self._depth)
         ]
         return torch.stack(layers) * torch.tensor(self._fixed[f"scale.{side}"])[:, None, None]

@@ -30,11 +30,15 @@ class ImageSide:
         gradients = []
         for part in chunks(len(images), self._chunk):
             embeddings = self._embed(images[part], tokens[part].detach().numpy()).requires_grad_()
-            gradients.append(scaled_gradients(self._engine, cotangents(embeddings, part).numpy())[:, :, : tokens.shape[1]])
+            gradients.append(
+                scaled_gradients(self._engine, cotangents(embeddings, part).numpy())[:, :, : tokens.shape[1]]
+            )
         return torch.from_numpy(np.concatenate(gradients, axis=1))
 
     def _embed(self, images: Array, tokens: Array) -> Tensor:
-        return torch.from_numpy(self._engine.embed({"image": images, **prompt_inputs(tokens, self._layers, len(images))}))
+        return torch.from_numpy(
+            self._engine.embed({"image": images, **prompt_inputs(tokens, self._layers, len(images))})
+        )
 
 
 class TextSide:
@@ -50,7 +54,9 @@ class TextSide:
     def embed(self, tokens: Tensor) -> Tensor:
         """The class matrix for tokens [depth, slots, width]."""
         self._prompts, self._depth = prompt_inputs(tokens.detach().numpy(), self._layers, 1), len(tokens)
-        return torch.from_numpy(np.concatenate([self._engine.embed(packed | self._prompts) for _, packed in self._chunks]))
+        return torch.from_numpy(
+            np.concatenate([self._engine.embed(packed | self._prompts) for _, packed in self._chunks])
+        )
 
     def backward(self, cotangents: Tensor) -> Tensor:
         """[losses, classes, embedding] → [losses, depth, slots, width], for the latest `embed`."""

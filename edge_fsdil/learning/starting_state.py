@@ -36,7 +36,11 @@ def _new_prompts(neutral: Arrays, settings: Settings) -> Arrays:
         scale[(scale == 0) | (settings.start == "random")] = 1
         noise = random.normal(0, _SPREAD, (depth, PROMPT_LENGTH, layers.shape[-1]))
         state[f"scale.{side}"] = scale
-        tokens[side] = noise if settings.start == "random" else layers[:depth] / scale[:, None, None] + 0.3 * noise * (side == "vision")
+        tokens[side] = (
+            noise
+            if settings.start == "random"
+            else layers[:depth] / scale[:, None, None] + 0.3 * noise * (side == "vision")
+        )
     if len(neutral) == 1 or settings.direction == "none":
         return state | {f"{side}.{layer}": tokens[side][layer] for side in tokens for layer in range(depth)}
     source, target = settings.direction.split("-to-")

@@ -20,6 +20,7 @@ from edge_fsdil.learning.schedule import Schedule
 
 EPOCHS, BATCH, LEARNING_RATE = 5, 16, 0.005
 _LEAST_STEPS = 40  # a handful of shots would otherwise get five steps
+_REHEARSAL_STEPS = 200
 
 
 class VPrompt:
@@ -33,25 +34,28 @@ class VPrompt:
         self._images = ImageSide(task.bench.towers)
         self._scale = task.parent.backbone.architecture.embedding_width**0.5  # a class token's length before L2
         self._queries: dict[tuple[int, int], Tensor] = {}
-        self._random = np.random.default_rng(self.settings.seed)
-        # Earlier tasks' logits are masked, or the head forgets. A lone new class needs them, with rehearsal.
-        self._rehearses = len(self.lesson.present) == 1 and bool(task.parent.statistics)
+        self._rehearses = len(self.lesson.present) == 1 and bool(task.parent.statistics) and "pool" in task.parent.state
         self._known = self.theta["class.linear"].detach().any(dim=1)
         self._known[self.lesson.present] = True
         self._masked = ~self._known
-        if self.settings.mask_absent and not self._rehearses:
+        if self.settings.mask_absent and not self._rehearses:  # or the head forgets earlier tasks
             self._masked[:] = True
             self._masked[self.lesson.present] = False
 
     def train(self) -> Trained:
         epochs = max(EPOCHS, _LEAST_STEPS // -(-len(self.lesson) // BATCH))
         optimizer = torch.optim.Adam(self.theta.values(), self.settings.learning_rate or self.default_rate)
-        for view, indices in Schedule(self.task, epochs, BATCH):
-            optimizer.zero_grad()
-            self._accumulate(view, indices)
-            optimizer.step()
+        if self._rehearses:
+            self._fit_lone_class(optimizer)
+        else:
+            for view, indices in Schedule(self.task, epochs, BATCH):
+                optimizer.zero_grad()
+                self._accumulate(view, indices)
+                optimizer.step()
         state, known = {name: tensor.detach().numpy() for name, tensor in self.theta.items()}, self._known.numpy()
-        head = Head.of(self._scale * state["class.linear"][known], self.task.parent.class_ids[known], state["class.bias"][known])
+        head = Head.of(
+            self._scale * state["class.linear"][known], self.task.parent.class_ids[known], state["class.bias"][known]
+        )
         return Trained(state, self.prompts(state), head)
 
     def select(self, queries: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +69,10 @@ class VPrompt:
         return Prompts(state["pool"], keys / np.float32(self.settings.temperature))
 
     def _accumulate(self, view: int, indices: Array) -> None:
-        images, labels = view_of(self.lesson, indices, view, self.settings), torch.from_numpy(self.lesson.labels[indices])
+        images, labels = (
+            view_of(self.lesson, indices, view, self.settings),
+            torch.from_numpy(self.lesson.labels[indices]),
+        )
         tokens, pool_loss = self.select(self._query(view, indices, images))
 
         def cotangents(embeddings: Tensor, part: slice) -> Tensor:
@@ -75,9 +82,16 @@ class VPrompt:
 
         d_tokens = self._images.backward(images, tokens, cotangents)[0]
         ((tokens * d_tokens).sum() + pool_loss).backward()
-        if self._rehearses:
-            old, old_labels = map(torch.from_numpy, rehearsed(self.task.parent, 4 * BATCH, self._random))
-            F.cross_entropy(self._logits(old), old_labels).backward()
+
+    def _fit_lone_class(self, optimizer: torch.optim.Optimizer) -> None:
+        """With no other class in the lesson, only the head learns, against embeddings drawn from the statistics."""
+        random, shots = np.random.default_rng(self.settings.seed), torch.from_numpy(self.task.embeddings)
+        for _ in range(_REHEARSAL_STEPS):
+            optimizer.zero_grad()
+            old, old_labels = map(torch.from_numpy, rehearsed(self.task.parent, 4 * BATCH, random))
+            new_loss = F.cross_entropy(self._logits(shots), torch.from_numpy(self.lesson.labels))
+            (F.cross_entropy(self._logits(old), old_labels) + new_loss / len(old_labels.unique())).backward()
+            optimizer.step()
 
     def _logits(self, embeddings: Tensor) -> Tensor:
         logits = F.linear(self._scale * embeddings, self.theta["class.linear"], self.theta["class.bias"])
@@ -96,8 +110,12 @@ class VPrompt:
             return parent.state
         architecture, random = parent.backbone.architecture, np.random.default_rng(settings.seed)
         pool = settings.pool or self.default_pool
+        tokens = random.uniform(-1, 1, (pool, 1, settings.prompt_length, architecture.image.width))
+        if settings.start == "neutral":
+            neutral = np.resize(parent.state["neutral.vision"][0], tokens.shape[-2:])
+            tokens = neutral + 0.5 * neutral.std() * tokens
         state = {
-            "pool": random.uniform(-1, 1, (pool, 1, settings.prompt_length, architecture.image.width)),
+            "pool": tokens,
             "keys": random.uniform(-1, 1, (pool, architecture.embedding_width)),
             "class.linear": np.zeros((len(parent.classes), architecture.embedding_width)),
             "class.bias": np.zeros(len(parent.classes)),

@@ -63,7 +63,9 @@ def take_shots(camera: FrameSource, count: int, prepare: Callable[[Array], Array
     if len(frames) < count:
         log.warning("The camera gave only %d different pictures of the %d asked for.", len(frames), count)
     cut = max(count, len(frames) - count)
-    return Shots([Prepared(pixels) for pixels in most_varied(frames[:cut], count)], [Prepared(pixels) for pixels in frames[cut:]])
+    return Shots(
+        [Prepared(pixels) for pixels in most_varied(frames[:cut], count)], [Prepared(pixels) for pixels in frames[cut:]]
+    )
 
 
 def most_varied(frames: list[Array], count: int) -> list[Array]:

@@ -55,7 +55,9 @@ class DriftWatch:
 
     def update(self, is_unknown: bool, now: float, patience: float) -> bool:
         elapsed, self._last = 0.0 if self._last is None else now - self._last, now
-        self._unfamiliar_seconds = min(max(self._unfamiliar_seconds + (elapsed if is_unknown else -elapsed), 0), patience)
+        self._unfamiliar_seconds = min(
+            max(self._unfamiliar_seconds + (elapsed if is_unknown else -elapsed), 0), patience
+        )
         begins = is_unknown and not self.drifting and self._unfamiliar_seconds >= patience
         self.drifting = begins or (self.drifting and (is_unknown or self._unfamiliar_seconds > 0))
         return begins

@@ -24,7 +24,9 @@ def read_files(classifier: Classifier, paths: Sequence[Path]) -> Iterator[Readin
     for path in paths:
         if not path.exists():
             raise EdgeFsdilError(f"There is no file or folder {path}.", "Check the path; for a camera, use --camera.")
-    items = _prepared(classifier, [file for path in paths for file in (require_pictures(path) if path.is_dir() else [path])])
+    items = _prepared(
+        classifier, [file for path in paths for file in (require_pictures(path) if path.is_dir() else [path])]
+    )
 
     def timed_next() -> tuple[Item | None, float]:
         started = time.perf_counter()
@@ -52,6 +54,10 @@ def _prepared(classifier: Classifier, files: list[Path]) -> Iterator[Item]:
         try:
             for number, picture in enumerate(video_frames(file) if file.suffix.lower() in _VIDEO_SUFFIXES else [file]):
                 snapshot = classifier._snapshot()
-                yield file, number, prepare(picture, snapshot.version.backbone.image_size, snapshot.config.region, "bgr")
+                yield (
+                    file,
+                    number,
+                    prepare(picture, snapshot.version.backbone.image_size, snapshot.config.region, "bgr"),
+                )
         except EdgeFsdilError as error:
             yield error

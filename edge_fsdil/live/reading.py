@@ -22,7 +22,9 @@ class Reading:
     pixels: Array | None = field(default=None, repr=False)
 
     def as_json(self) -> dict[str, Any]:
-        told = {name: getattr(self.prediction, name, None) for name in ("label", "best", "confidence", "novelty", "entropy")}
+        told = {
+            name: getattr(self.prediction, name, None) for name in ("label", "best", "confidence", "novelty", "entropy")
+        }
         return {
             "source": self.source,
             "frame": self.frame,

@@ -83,12 +83,25 @@ class Watcher:
         started, config = time.monotonic(), self._classifier._snapshot().config
         prediction, reused = self._predict(ready.pixels, config.skip_unchanged)
         now = time.monotonic()
-        state = self._debouncer.update(State(prediction.label), now, self._default_hold if config.hold is None else config.hold)
+        state = self._debouncer.update(
+            State(prediction.label), now, self._default_hold if config.hold is None else config.hold
+        )
         if self.drift.update(prediction.label is None, now, config.drift_after):
             log.warning(DRIFT_NOTICE)
         latency_ms = round(1000 * (now - started + ready.prepare_seconds), 2)
         frame, source = ready.frame, str(self.camera.address)
-        return Reading(source, frame.number, frame.time, prediction.version, state, prediction, latency_ms, self._camera_rate(frame, now), reused, ready.pixels)
+        return Reading(
+            source,
+            frame.number,
+            frame.time,
+            prediction.version,
+            state,
+            prediction,
+            latency_ms,
+            self._camera_rate(frame, now),
+            reused,
+            ready.pixels,
+        )
 
     def _predict(self, pixels: Array, longest_reuse: float) -> tuple[Prediction, bool]:
         if not longest_reuse:
@@ -96,7 +109,9 @@ class Watcher:
         small, now = thumbnail(pixels), time.monotonic()
         if self._still is not None:
             made, seen, prediction = self._still
-            is_current = now - made < longest_reuse and prediction.version == self._classifier._snapshot().version.number
+            is_current = (
+                now - made < longest_reuse and prediction.version == self._classifier._snapshot().version.number
+            )
             if is_current and is_unchanged(seen, small):
                 return prediction, True
         self._still = now, small, self._classifier.predict(Prepared(pixels))

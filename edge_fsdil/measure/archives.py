@@ -38,7 +38,11 @@ def idx_pictures(folder: Path, split: str, names: Sequence[str]) -> Pictures:
 
     def read(stem: str, header: int) -> Array:
         path = folder / stem
-        return np.frombuffer(path.read_bytes() if path.exists() else gzip.decompress((folder / f"{stem}.gz").read_bytes()), np.uint8, offset=header)
+        return np.frombuffer(
+            path.read_bytes() if path.exists() else gzip.decompress((folder / f"{stem}.gz").read_bytes()),
+            np.uint8,
+            offset=header,
+        )
 
     images = read(f"{split}-images-idx3-ubyte", 16).reshape(-1, 28, 28)
     return _by_class(images, read(f"{split}-labels-idx1-ubyte", 8), names)

@@ -37,7 +37,9 @@ def home_backbone(home: Path | None, name: str | None, image_size: int | None) -
     return name or DEFAULT_BACKBONE, image_size
 
 
-def scratch_classifier(home: Path, backbone: str, image_size: int | None, video: str | None, **options: Any) -> Classifier:
+def scratch_classifier(
+    home: Path, backbone: str, image_size: int | None, video: str | None, **options: Any
+) -> Classifier:
     """With prompts and statistics, as one in use has. Its labels mean nothing."""
     classifier, frames = Classifier.create(home, CLASSES, backbone, image_size, **options), sample_frames(video)
     shots = {name: [frames[index % len(frames)]] for index, name in enumerate(CLASSES)}
@@ -47,15 +49,27 @@ def scratch_classifier(home: Path, backbone: str, image_size: int | None, video:
 
 
 def run_benchmark(
-    home: Path | None, config: Config, name: str | None, image_size: int | None, video: Path | None, frames: int, learning: bool
+    home: Path | None,
+    config: Config,
+    name: str | None,
+    image_size: int | None,
+    video: Path | None,
+    frames: int,
+    learning: bool,
 ) -> dict[str, Any]:
     device, source = load_device_config(config.device_config), str(video) if video else None
     sample_frames(source)
     results: dict[str, Any] = {"engines": [], "learning": [], "skipped": []}
-    purposes: dict[Purpose, str] = {"inference": "engines", "learning": "learning"} if learning else {"inference": "engines"}
+    purposes: dict[Purpose, str] = (
+        {"inference": "engines", "learning": "learning"} if learning else {"inference": "engines"}
+    )
     with TemporaryDirectory() as scratch:
         flags = {"engine": config.engine, "precision": config.precision, "device_config": config.device_config}
-        backbone = scratch_classifier(Path(scratch, "home"), *home_backbone(home, name, image_size), source, **flags)._snapshot().version.backbone
+        backbone = (
+            scratch_classifier(Path(scratch, "home"), *home_backbone(home, name, image_size), source, **flags)
+            ._snapshot()
+            .version.backbone
+        )
         for purpose, key in purposes.items():
             for choice in candidates(purpose, device, config.engine, config.precision):
                 if purpose == "inference" and config.precision not in ("auto", choice.precision):
@@ -83,12 +97,23 @@ def run_benchmark(
     }
 
 
-def time_in_child(scratch: Path, choice: Choice, device: DeviceConfig, purpose: Purpose, video: str | None, frames: int) -> dict[str, Any]:
+def time_in_child(
+    scratch: Path, choice: Choice, device: DeviceConfig, purpose: Purpose, video: str | None, frames: int
+) -> dict[str, Any]:
     device_file = scratch / "device.toml"
     device_file.write_text(tomlkit.dumps(msgspec.to_builtins(msgspec.structs.replace(device, device=choice.device))))
     options = {"engine": choice.engine, "precision": choice.precision, "device_config": str(device_file)}
-    order = {"home": str(scratch / "home"), "options": options, "purpose": purpose, "video": video, "frames": frames, "launched": time.time()}
-    child = subprocess.run([sys.executable, "-m", "edge_fsdil.measure.timing", json.dumps(order)], capture_output=True, text=True)
+    order = {
+        "home": str(scratch / "home"),
+        "options": options,
+        "purpose": purpose,
+        "video": video,
+        "frames": frames,
+        "launched": time.time(),
+    }
+    child = subprocess.run(
+        [sys.executable, "-m", "edge_fsdil.measure.timing", json.dumps(order)], capture_output=True, text=True
+    )
     if child.returncode:
         reason = child.stderr.strip().rpartition(os.linesep)[2] or f"exit code {child.returncode}"
         raise EdgeFsdilError(f"The timing failed: {reason}", "Run `edge-fsdil doctor`.")

@@ -45,7 +45,15 @@ class Finding:
 def examine(home: Home, config: Config) -> list[Finding]:
     checks: dict[str, Callable[[], Told]] = {
         "system": _system,
-        "device config": lambda: iter([("ok", f"{config.device_config or detected_name()}: {load_device_config(config.device_config).description}", None)]),
+        "device config": lambda: iter(
+            [
+                (
+                    "ok",
+                    f"{config.device_config or detected_name()}: {load_device_config(config.device_config).description}",
+                    None,
+                )
+            ]
+        ),
         "torch": _torch,
         "tensorrt": _tensorrt,
         "onnxruntime": _onnxruntime,
@@ -70,7 +78,11 @@ def _release(text: str) -> tuple[int, ...]:
 
 
 def _system() -> Told:
-    yield "ok", f"edge-fsdil {metadata.version('edge-fsdil')}, Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}", None
+    yield (
+        "ok",
+        f"edge-fsdil {metadata.version('edge-fsdil')}, Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}",
+        None,
+    )
     yield "ok", hardware.describe(), None
     if not hardware.board():
         return
@@ -79,16 +91,31 @@ def _system() -> Told:
     if release and _release(release) < (36, 4):
         yield "problem", f"L4T {release} is older than JetPack 6.1.", "Flash JetPack 6.1 or later."
     if hardware.gpu() is None:
-        yield "problem", "CUDA does not start.", "Join the `video` and `render` groups; start a container with --runtime nvidia."
+        yield (
+            "problem",
+            "CUDA does not start.",
+            "Join the `video` and `render` groups; start a container with --runtime nvidia.",
+        )
     if "tegra" not in platform.release():
-        yield "warning", "pip does not know this kernel for a Jetson's, and installs generic OpenCV and ONNX Runtime.", _SETUP
+        yield (
+            "warning",
+            "pip does not know this kernel for a Jetson's, and installs generic OpenCV and ONNX Runtime.",
+            _SETUP,
+        )
     venv = Path(sys.prefix, "pyvenv.cfg")
     if venv.exists() and "include-system-site-packages = true" not in venv.read_text():
-        yield "warning", "This venv hides JetPack's TensorRT and OpenCV.", "Make it with the system's Python and --system-site-packages."
+        yield (
+            "warning",
+            "This venv hides JetPack's TensorRT and OpenCV.",
+            "Make it with the system's Python and --system-site-packages.",
+        )
 
 
 def _torch() -> Told:
-    torch, cure = load_library("torch"), _SETUP if hardware.board() else "Install torch and torchvision together, built for this machine's CUDA."
+    torch, cure = (
+        load_library("torch"),
+        _SETUP if hardware.board() else "Install torch and torchvision together, built for this machine's CUDA.",
+    )
     usable = torch.cuda.is_available()
     yield "ok", f"{torch.__version__}, on {torch.cuda.get_device_name() if usable else 'the CPU'}", None
     if (hardware.gpu() or hardware.board()) and not usable:
@@ -110,7 +137,11 @@ def _tensorrt() -> Told:
     if _release(release) < (10, 3):
         yield "problem", f"{release} is older than 10.3.", "Upgrade TensorRT; on a Jetson, flash JetPack 6.1 or later."
     else:
-        yield "ok", f"{release}. Some releases compute wrongly in silence, so each engine is compared with PyTorch.", None
+        yield (
+            "ok",
+            f"{release}. Some releases compute wrongly in silence, so each engine is compared with PyTorch.",
+            None,
+        )
 
 
 def _onnxruntime() -> Told:
@@ -118,7 +149,11 @@ def _onnxruntime() -> Told:
     on_gpu = CUDA_PROVIDER in runtime.get_available_providers()
     yield "ok", f"{runtime.__version__}, {'with' if on_gpu else 'without'} CUDA; its telemetry is off", None
     if not hardware.cpu_has_int8() and not hardware.gpu():
-        yield "warning", "This CPU has no 8-bit dot products, so `auto` stays with FP32.", "Compare `score` with --precision int8 before using it."
+        yield (
+            "warning",
+            "This CPU has no 8-bit dot products, so `auto` stays with FP32.",
+            "Compare `score` with --precision int8 before using it.",
+        )
 
 
 def _opencv() -> Told:
@@ -128,9 +163,17 @@ def _opencv() -> Told:
         with suppress(metadata.PackageNotFoundError):
             wheels.append(metadata.metadata(wheel)["Name"])
     if hardware.board() and not has_gstreamer():
-        yield "problem", f"{cv2.__file__} hides JetPack's OpenCV, so CSI cameras cannot open.", f"Run `pip uninstall {' '.join(wheels or _OPENCV_WHEELS[:2])}`."
+        yield (
+            "problem",
+            f"{cv2.__file__} hides JetPack's OpenCV, so CSI cameras cannot open.",
+            f"Run `pip uninstall {' '.join(wheels or _OPENCV_WHEELS[:2])}`.",
+        )
     elif len(wheels) > 1:
-        yield "warning", f"{' and '.join(wheels)} overwrite each other's files.", "Uninstall them all, then install one."
+        yield (
+            "warning",
+            f"{' and '.join(wheels)} overwrite each other's files.",
+            "Uninstall them all, then install one.",
+        )
 
 
 def _cameras() -> Told:
@@ -140,11 +183,23 @@ def _cameras() -> Told:
     for device in devices:
         name = hardware.system_file(f"sys/class/video4linux/{device.name}/name")
         if not os.access(device, os.R_OK | os.W_OK):
-            yield "problem", f"/dev/{device.name} may not be opened.", "Run `sudo usermod -aG video $USER`, and log in again."
+            yield (
+                "problem",
+                f"/dev/{device.name} may not be opened.",
+                "Run `sudo usermod -aG video $USER`, and log in again.",
+            )
         elif name.startswith("vi-output"):
-            yield "warning", f"/dev/{device.name} is a raw CSI sensor, which reads as green by number.", "Use --camera csi://0."
+            yield (
+                "warning",
+                f"/dev/{device.name} is a raw CSI sensor, which reads as green by number.",
+                "Use --camera csi://0.",
+            )
             if not (hardware.ROOT / "tmp/argus_socket").exists():
-                yield "problem", "The CSI daemon's socket is missing.", "Run `sudo systemctl restart nvargus-daemon`; give a container /tmp/argus_socket."
+                yield (
+                    "problem",
+                    "The CSI daemon's socket is missing.",
+                    "Run `sudo systemctl restart nvargus-daemon`; give a container /tmp/argus_socket.",
+                )
         else:
             yield "ok", f"/dev/{device.name}: {name}", None
 
@@ -152,11 +207,23 @@ def _cameras() -> Told:
 def _power(config: Config) -> Told:
     if not hardware.board():
         return
-    meter, mode, celsius = telemetry.PowerMeter(load_device_config(config.device_config).power_rails), telemetry.power_mode(), telemetry.hottest_celsius()
+    meter, mode, celsius = (
+        telemetry.PowerMeter(load_device_config(config.device_config).power_rails),
+        telemetry.power_mode(),
+        telemetry.hottest_celsius(),
+    )
     if meter.reason:
-        yield "warning", f"Power is unavailable: {meter.reason}.", "Give a container /sys, or set power_rails in a --device-config file."
+        yield (
+            "warning",
+            f"Power is unavailable: {meter.reason}.",
+            "Give a container /sys, or set power_rails in a --device-config file.",
+        )
     if mode and not mode.startswith("MAXN"):
-        yield "warning", f"The power mode {mode} caps the clocks.", "For full speed, find MAXN's number in /etc/nvpmodel.conf and run `sudo nvpmodel -m NUMBER`."
+        yield (
+            "warning",
+            f"The power mode {mode} caps the clocks.",
+            "For full speed, find MAXN's number in /etc/nvpmodel.conf and run `sudo nvpmodel -m NUMBER`.",
+        )
     if celsius and celsius > _HOT_CELSIUS:
         yield "warning", f"The board is at {celsius:.0f} °C, near where it slows down.", "Improve the cooling."
     yield "ok", f"Mode {mode or 'unknown'}; rails {', '.join(meter.rails)}", None
@@ -165,12 +232,20 @@ def _power(config: Config) -> Told:
 def _memory() -> Told:
     free = psutil.virtual_memory().available / 2**30
     if free < 4:
-        yield "warning", f"{free:.1f} GB is free, and building or learning ViT-B/16 can need more.", "Stop the desktop, or use facebook/dinov2-small."
+        yield (
+            "warning",
+            f"{free:.1f} GB is free, and building or learning ViT-B/16 can need more.",
+            "Stop the desktop, or use facebook/dinov2-small.",
+        )
     else:
         yield "ok", f"{free:.1f} GB free", None
     disks = [line.split()[0] for line in hardware.system_file("proc/swaps").splitlines()[1:] if "zram" not in line]
     if disks:
-        yield "warning", f"Swap on {', '.join(disks)} can put frames on disk.", "Run under tools/edge-fsdil.service, which forbids swap and core dumps."
+        yield (
+            "warning",
+            f"Swap on {', '.join(disks)} can put frames on disk.",
+            "Run under tools/edge-fsdil.service, which forbids swap and core dumps.",
+        )
 
 
 def _home(home: Home) -> Told:
@@ -185,8 +260,16 @@ def _home(home: Home) -> Told:
         except DamagedError:
             yield "warning", f"Version {number} is damaged.", "Check the disk, and keep a copy with `edge-fsdil save`."
     if read_weights(version.backbone) is None:
-        yield "warning", "The backbone's weights are missing or damaged.", "They are fetched when next needed; offline, load a file from `save --with-backbone`."
+        yield (
+            "warning",
+            "The backbone's weights are missing or damaged.",
+            "They are fetched when next needed; offline, load a file from `save --with-backbone`.",
+        )
     if home.path.stat().st_mode & 0o077:
         yield "warning", "Other users can look into the home.", "Run `chmod 700` on it."
     if not os.access(home.path, os.W_OK) or shutil.disk_usage(home.path).free < 1 << 28:
-        yield "warning", "The home is read-only or its disk is nearly full, so learning may fail.", "Free some space, or correct the permissions."
+        yield (
+            "warning",
+            "The home is read-only or its disk is nearly full, so learning may fail.",
+            "Free some space, or correct the permissions.",
+        )

@@ -26,7 +26,7 @@ from edge_fsdil.learning.scoring import count_hits
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.workbench import Progress, Workbench, no_progress
 from edge_fsdil.measure.comparisons.ewc import Ewc, with_fisher
-from edge_fsdil.measure.comparisons.finetune import Finetune
+from edge_fsdil.measure.comparisons.finetune import Finetune, FinetuneTasks
 from edge_fsdil.measure.comparisons.l2p import L2p
 from edge_fsdil.measure.comparisons.lwf import Lwf
 from edge_fsdil.measure.metrics import METRICS, Matrix
@@ -63,18 +63,24 @@ class Run(msgspec.Struct):
 class Evaluation:
     """Each stage is saved in `folder` as it ends, so the same command goes on where it was interrupted."""
 
-    def __init__(self, protocol: Protocol, plan: Plan, config: Config, folder: Path, progress: Progress = no_progress) -> None:
+    def __init__(
+        self, protocol: Protocol, plan: Plan, config: Config, folder: Path, progress: Progress = no_progress
+    ) -> None:
         if unknown := set(plan.methods) - set(METHOD_NAMES):
             raise EdgeFsdilError(f"Unknown method {unknown.pop()!r}.", f"Choose from {', '.join(METHOD_NAMES)}.")
         self._protocol, self._plan, self._folder = protocol, plan, folder
         self._first = first_version(protocol.classes_of(protocol.stages[0]), plan.backbone, plan.image_size)
         backbone = self._first.backbone
         if "zero-shot" in plan.methods and not backbone.has_text:
-            raise EdgeFsdilError(f"{backbone.name} has no text tower, so it has no zero-shot.", "Leave that method out.")
+            raise EdgeFsdilError(
+                f"{backbone.name} has no text tower, so it has no zero-shot.", "Leave that method out."
+            )
         make_private_folder(folder)
         device = load_device_config(config.device_config)
         self._deployed = select(backbone, "inference", device, config.engine, config.precision)
-        self._context = f"{backbone.sha256} {backbone.image_size} {config.engine} {config.precision} {self._deployed.recipe.choice}"
+        self._context = (
+            f"{backbone.sha256} {backbone.image_size} {config.engine} {config.precision} {self._deployed.recipe.choice}"
+        )
         self._reuse = Reuse(self._deployed.image.embed, folder, self._context)
         self._bench = Workbench(backbone, device, self._reuse.embed, config.engine, config.precision, progress)
         self._data = _fingerprint(protocol)
@@ -83,7 +89,8 @@ class Evaluation:
         plan = self._plan
         by_shots = {
             str(shots or "all"): {
-                name: self._summary(name, shots, [self._run(name, shots, seed) for seed in plan.seeds]) for name in plan.methods
+                name: self._summary(name, shots, [self._run(name, shots, seed) for seed in plan.seeds])
+                for name in plan.methods
             }
             for shots in plan.shots
         }
@@ -108,7 +115,9 @@ class Evaluation:
             summary[f"{key}_std"] = round(pstdev(values), 2) if values else None
         is_as_published = shots == (None if self._protocol.adds_classes else 4)
         return summary | {
-            "matrix": [np.mean(rows, axis=0).round(2).tolist() for rows in zip(*(run.matrix for run in runs), strict=True)],
+            "matrix": [
+                np.mean(rows, axis=0).round(2).tolist() for rows in zip(*(run.matrix for run in runs), strict=True)
+            ],
             "seconds": round(fmean(run.seconds for run in runs), 1),
             "runs": msgspec.to_builtins(runs),
             "published": self._protocol.published.get(name) if is_as_published else None,
@@ -125,11 +134,23 @@ class Evaluation:
             version, run = self._first, Run()
         for index in range(len(run.matrix), len(stages)):
             started, saved = time.perf_counter(), self._reuse.saved_seconds
-            version = self._learn(version, name, index, self._plan.base_shots if index == 0 and not self._protocol.adds_classes else shots, settings)
+            version = self._learn(
+                version,
+                name,
+                index,
+                self._plan.base_shots if index == 0 and not self._protocol.adds_classes else shots,
+                settings,
+            )
             run.seconds += time.perf_counter() - started + self._reuse.saved_seconds - saved
             run.objections += version.origin.objections
             run.matrix.append([self._accuracy(version, stage) for stage in stages[: index + 1]])
-            log.info("%s, seed %d, after %s: %s", name, seed, stages[index].name, " ".join(f"{value:.1f}" for value in run.matrix[-1]))
+            log.info(
+                "%s, seed %d, after %s: %s",
+                name,
+                seed,
+                stages[index].name,
+                " ".join(f"{value:.1f}" for value in run.matrix[-1]),
+            )
             origin = msgspec.structs.replace(version.origin, settings=msgspec.to_builtins(run))
             write_atomically(path, encode_version(replace(version, origin=origin)))
         return run
@@ -138,7 +159,11 @@ class Evaluation:
         stage = self._protocol.stages[index]
         added = self._protocol.classes_of(stage) if index else []
         if name == "zero-shot":
-            return first_version([*version.class_names, *added], self._plan.backbone, self._plan.image_size) if added else version
+            return (
+                first_version([*version.class_names, *added], self._plan.backbone, self._plan.image_size)
+                if added
+                else version
+            )
         version = with_classes(version, added) if added else version
         if name == "base-only" and index:
             return version
@@ -152,7 +177,9 @@ class Evaluation:
             return replace(METHODS[name], train=training(PgoBen))
         comparisons = {
             "base-only": training(PgoBen),
-            "finetune": training(Finetune),
+            "finetune": (lambda task: FinetuneTasks(task).train())
+            if self._protocol.adds_classes
+            else training(Finetune),
             "lwf": training(Lwf),
             "ewc": lambda task: with_fisher(task, training(Ewc)(task)),
             "l2p": lambda task: L2p(task).train(),

@@ -15,7 +15,11 @@ _PLAIN_TEXT: Any = {"text.parse_math": False}  # a name may hold dollar signs
 
 def plot_evaluation(results: dict[str, Any], folder: Path) -> None:
     stages = results["stages"]
-    entries = {f"{name}, {shots} shots": summary for shots, methods in results["by_shots"].items() for name, summary in methods.items()}
+    entries = {
+        f"{name}, {shots} shots": summary
+        for shots, methods in results["by_shots"].items()
+        for name, summary in methods.items()
+    }
     with rc_context(_PLAIN_TEXT):
         curves = Figure(figsize=(8, 4.5), layout="constrained")
         axes = curves.subplots()
@@ -49,13 +53,20 @@ def plot_benchmark(results: dict[str, Any], path: Path) -> None:
     with rc_context(_PLAIN_TEXT):
         figure = Figure(figsize=(8, 2 + 0.5 * len(engines)), layout="constrained")
         axes = figure.subplots()
-        labels, left = [f"{row['engine']} {row['precision']} ({row['device']})" for row in engines], np.zeros(len(engines))
+        labels, left = (
+            [f"{row['engine']} {row['precision']} ({row['device']})" for row in engines],
+            np.zeros(len(engines)),
+        )
         for stage in engines[0]["stages"]:
             widths = [row["stages"][stage]["p50_ms"] for row in engines]
             axes.barh(labels, widths, left=left, label=f"{stage}, p50")
             left = left + widths
-        axes.scatter([row["p99_ms"] for row in engines], labels, marker="|", s=300, color="black", label="frame to label, p99")
-        axes.set(xlabel="Milliseconds", title=f"{results['backbone']} at {results['image_size']} px\n{results['hardware']}")
+        axes.scatter(
+            [row["p99_ms"] for row in engines], labels, marker="|", s=300, color="black", label="frame to label, p99"
+        )
+        axes.set(
+            xlabel="Milliseconds", title=f"{results['backbone']} at {results['image_size']} px\n{results['hardware']}"
+        )
         axes.invert_yaxis()
         figure.legend(loc="outside lower center", ncols=4)
         _save(figure, path)

@@ -11,7 +11,18 @@ from edge_fsdil.measure.archives import cifar_pictures, idx_pictures, svhn_pictu
 from edge_fsdil.measure.protocol import Pictures, Protocol, Stage, class_stages
 from edge_fsdil.sources.folders import class_folders, picture_files, require_pictures
 
-_CORE50_CLASSES = ("plug adapter", "mobile phone", "scissors", "light bulb", "can", "glasses", "ball", "marker", "cup", "remote control")
+_CORE50_CLASSES = (
+    "plug adapter",
+    "mobile phone",
+    "scissors",
+    "light bulb",
+    "can",
+    "glasses",
+    "ball",
+    "marker",
+    "cup",
+    "remote control",
+)
 _TRAIN_SHARE = 0.8  # where a dataset has no split of its own
 
 
@@ -22,13 +33,21 @@ def _domains(stages: list[Stage], aa: float, fa: float, zero_shot: float) -> Pro
 
 def _classes(stages: list[Stage], epochs: int, rate: float, **published: tuple[float, float]) -> Protocol:
     figures = {method: {"final": final, "forgetting": lost} for method, (final, lost) in published.items()}
-    return Protocol(stages, True, "google/vit-base-patch16-224", {"epochs": epochs, "learning_rate": rate, "batch": 16}, figures)
+    return Protocol(
+        stages,
+        True,
+        "google/vit-base-patch16-224",
+        {"epochs": epochs, "learning_rate": rate, "batch": 16, "start": "random"},
+        figures,
+    )
 
 
 def _cut(pictures: Pictures) -> tuple[Pictures, Pictures]:
     """Each list's beginning for training, and its end for testing."""
     ends = {name: int(len(own) * _TRAIN_SHARE) for name, own in pictures.items()}
-    return {name: own[: ends[name]] for name, own in pictures.items()}, {name: own[ends[name] :] for name, own in pictures.items()}
+    return {name: own[: ends[name]] for name, own in pictures.items()}, {
+        name: own[ends[name] :] for name, own in pictures.items()
+    }
 
 
 def _domainnet(folder: Path) -> Protocol:
@@ -61,10 +80,18 @@ def _core50(folder: Path) -> Protocol:
 def _cddb_hard(folder: Path) -> Protocol:
     def split(path: Path) -> Pictures:
         files = require_pictures(path)
-        return {name: [file for file in files if mark in file.parts] for name, mark in (("real", "0_real"), ("fake", "1_fake"))}
+        return {
+            name: [file for file in files if mark in file.parts]
+            for name, mark in (("real", "0_real"), ("fake", "1_fake"))
+        }
 
     order = ("gaugan", "biggan", "wild", "whichfaceisreal", "san")
-    return _domains([Stage(name, split(folder / name / "train"), split(folder / name / "val")) for name in order], 83.69, 76.79, 56.32)
+    return _domains(
+        [Stage(name, split(folder / name / "train"), split(folder / name / "val")) for name in order],
+        83.69,
+        76.79,
+        56.32,
+    )
 
 
 def _split_cifar100(folder: Path) -> Protocol:
@@ -92,7 +119,9 @@ def _five_datasets(folder: Path) -> Protocol:
     cifar, svhn = folder / "cifar-10-batches-py", _inside(folder, "SVHN")
     batches = [cifar / f"data_batch_{number}" for number in range(1, 6)], [cifar / "test_batch"]
     letters = {  # a few of notMNIST's files are empty
-        f"notMNIST {letter}": [file for file in picture_files(folder / "notMNIST_small" / letter) if file.stat().st_size]
+        f"notMNIST {letter}": [
+            file for file in picture_files(folder / "notMNIST_small" / letter) if file.stat().st_size
+        ]
         for letter in "ABCDEFGHIJ"
     }
     stages = [

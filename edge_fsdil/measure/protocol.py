@@ -44,7 +44,9 @@ def domain_protocol(folder: Path, domains: list[str] | None) -> Protocol:
         raise EdgeFsdilError(
             f"There is no <domain>/train folder in {folder}.", "Arrange it so, or use --tasks N or --preset P."
         )
-    stages = [Stage(name, class_folders(folder / name / "train"), class_folders(folder / name / "test")) for name in names]
+    stages = [
+        Stage(name, class_folders(folder / name / "train"), class_folders(folder / name / "test")) for name in names
+    ]
     if not domains:
         stages.sort(key=lambda stage: -sum(map(len, stage.train.values())))
     return Protocol(stages)

@@ -64,6 +64,15 @@ class Reuse:
         is_plain = not has_teacher(task) and len(lesson.present) == len(task.parent.classes)
         ignored = _HEAD_ONLY + (_TEACHER_ONLY if is_plain else ())
         settings = task.settings.changed({name: getattr(Settings(), name) for name in ignored})
-        described = [self._context, None if is_plain else kind.__name__, msgspec.structs.asdict(settings), task.parent.class_names]
-        tensors = [*sorted(task.parent.state.items()), ("labels", lesson.labels), ("shots", np.round(task.embeddings, 4))]
+        described = [
+            self._context,
+            None if is_plain else kind.__name__,
+            msgspec.structs.asdict(settings),
+            task.parent.class_names,
+        ]
+        tensors = [
+            *sorted(task.parent.state.items()),
+            ("labels", lesson.labels),
+            ("shots", np.round(task.embeddings, 4)),
+        ]
         return checksum(json.dumps(described).encode(), tensors)[:32]

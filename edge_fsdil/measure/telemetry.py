@@ -23,7 +23,10 @@ def rail_files() -> dict[str, tuple[Path, Path]]:
     for monitor in hardware.ROOT.glob("sys/bus/i2c/drivers/ina*/*/hwmon/hwmon*"):
         for channel in (1, 2, 3):
             with suppress(OSError):
-                rails[_read(monitor / f"in{channel}_label")] = monitor / f"in{channel}_input", monitor / f"curr{channel}_input"
+                rails[_read(monitor / f"in{channel}_label")] = (
+                    monitor / f"in{channel}_input",
+                    monitor / f"curr{channel}_input",
+                )
         with suppress(OSError):  # Thor's INA238 has one rail, and labels the chip
             rails.setdefault(_read(monitor / "label"), (monitor / "in1_input", monitor / "curr1_input"))
     return rails
@@ -66,7 +69,11 @@ class PowerMeter:
 
     def _now(self) -> float | None:
         try:
-            return sum(int(_read(volts)) * int(_read(amps)) for volts, amps in map(self._files.__getitem__, self.rails)) / 1e6 or None
+            return (
+                sum(int(_read(volts)) * int(_read(amps)) for volts, amps in map(self._files.__getitem__, self.rails))
+                / 1e6
+                or None
+            )
         except (OSError, ValueError):
             return None
 

@@ -70,7 +70,9 @@ def time_inference(classifier: Classifier, frames: list[Array], count: int, laun
     classifier.predict(frames[0], "bgr")
     return percentiles(seconds) | {
         "fps": round(1 / seconds.mean(), 1),
-        "stages": {name: percentiles(stage) for name, stage in zip(("prepare", "engine", "head"), stages.T, strict=True)},
+        "stages": {
+            name: percentiles(stage) for name, stage in zip(("prepare", "engine", "head"), stages.T, strict=True)
+        },
         "startup_s": round(startup, 2),
         "swap_ms": round(1000 * (time.perf_counter() - started), 1),
         "peak_memory_mb": memory,
@@ -83,8 +85,17 @@ def time_learning(classifier: Classifier, frames: list[Array]) -> dict[str, Any]
     """A later domain's 20 epochs of one batch. The mean includes the teacher's passes, wherever they fall."""
     snapshot, marks = classifier._snapshot(), list[float]()
     version, config, inference = snapshot.version, snapshot.config, classifier._inference(snapshot)
-    bench = Workbench(version.backbone, inference.device_config, inference.embed, config.engine, config.precision, lambda *_: marks.append(time.perf_counter()))
-    lesson = Lesson(version, {name: [frame] for name, frame in zip(version.class_names[:BATCH], cycle(frames))}, color="bgr")
+    bench = Workbench(
+        version.backbone,
+        inference.device_config,
+        inference.embed,
+        config.engine,
+        config.precision,
+        lambda *_: marks.append(time.perf_counter()),
+    )
+    lesson = Lesson(
+        version, {name: [frame] for name, frame in zip(version.class_names[:BATCH], cycle(frames))}, color="bgr"
+    )
     embeddings = bench.embed(version.prompts, lesson, "")
     for epochs in (2, 20):  # the first warms up
         marks.clear()

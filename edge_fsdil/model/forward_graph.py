@@ -58,7 +58,9 @@ class ForwardGraph:
         patch, side = shape.patch_size, size // shape.patch_size
         pixels = graph.input("image", "uint8", ("batch", size, size, 3)).to("full")
         # Rows of whole patches broadcast far quicker than rows of three channels.
-        mean, std = (graph.constant(np.tile(255 * np.array(part), patch**2), "full") for part in (shape.mean, shape.std))
+        mean, std = (
+            graph.constant(np.tile(255 * np.array(part), patch**2), "full") for part in (shape.mean, shape.std)
+        )
         patches = pixels.reshape(0, side, patch, side, patch * 3).permute(0, 1, 3, 2, 4).reshape(0, side**2, -1)
         x = self._linear(((patches - mean) / std).to("half"), "patch").to("full")
         offsets = self.weights["positions"].copy()
@@ -71,7 +73,9 @@ class ForwardGraph:
         graph = self.graph
         tokens, positions = (graph.input(name, "int32", ("tokens",)) for name in ("tokens", "positions"))
         self._attention = graph.input("attention", "full", ("sequence", "sequence"))
-        self._readout = self._keep("readout", graph.input("readout", "full", ("classes", "sequence")), "classes", "sequence")
+        self._readout = self._keep(
+            "readout", graph.input("readout", "full", ("classes", "sequence")), "classes", "sequence"
+        )
         table = graph.weight("position_table", self.weights["positions"], "full")
         x = self._weight("vocabulary", "half").op("Gather", tokens).to("full") + table.op("Gather", positions)
         return x.op("Unsqueeze", [0]).op("Concat", first_prompts + table.slice(0, 1, 1 + PROMPT_LENGTH), axis=1)

@@ -30,7 +30,9 @@ class Value:
     name: str
     kind: Kind
 
-    def op(self, op_type: str, *others: "Value | float | list[int]", kind: Kind | None = None, **attributes: Any) -> "Value":
+    def op(
+        self, op_type: str, *others: "Value | float | list[int]", kind: Kind | None = None, **attributes: Any
+    ) -> "Value":
         """Numbers become constants of this value's type, and lists become shapes or axes."""
         inputs = [other if isinstance(other, Value) else self._literal(other) for other in others]
         return self.graph.node(op_type, [self, *inputs], [kind or self.kind], **attributes)[0]
@@ -141,7 +143,9 @@ class Graph:
         return outputs
 
     def save(self, path: Path) -> None:
-        graph = helper.make_graph(self._nodes, path.stem, self._inputs, self._outputs, list(self._initializers.values()))
+        graph = helper.make_graph(
+            self._nodes, path.stem, self._inputs, self._outputs, list(self._initializers.values())
+        )
         domains = sorted({node.domain for node in self._nodes})
         opsets = [helper.make_opsetid(domain, 1 if domain else OPSET) for domain in domains]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="edge-fsdil")

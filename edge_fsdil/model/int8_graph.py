@@ -8,17 +8,13 @@ from itertools import product
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.backbone import Backbone
-from edge_fsdil.core.prompts import PROMPT_LENGTH, prompt_inputs
+from edge_fsdil.core.prompts import PROMPT_LENGTH
 from edge_fsdil.model.activations import drawn_inputs, normalisations
 from edge_fsdil.model.forward_graph import ForwardGraph
 from edge_fsdil.model.graph import Value
 from edge_fsdil.model.tower import ImageTower, Weights
-from edge_fsdil.sources.pictures import prepare
-from edge_fsdil.sources.scene import LIGHTS, gate_picture
 
 _READERS = {"norm1": ("query", "key", "value"), "norm2": ("fc1",)}
 _LEAST_TOKEN_PEAK = 0.2  # just beyond GELU's most negative value
@@ -30,12 +26,19 @@ class Int8Graph(ForwardGraph):
             return super()._linear(x, name)
         graph, weight, bias = self.graph, self.weights[f"{name}.weight"].T, self._weight(f"{name}.bias", "full")
         scale = np.maximum(np.abs(weight).max(axis=0), 1e-12) / 127
-        quantized = graph.weight(f"{name}.weight", np.round(weight / scale), "int8"), graph.weight(f"{name}.scale", scale, "full")
+        quantized = (
+            graph.weight(f"{name}.weight", np.round(weight / scale), "int8"),
+            graph.weight(f"{name}.scale", scale, "full"),
+        )
         if not name.endswith("fc2"):
-            return x.op("DynamicQuantizeMatMul", *quantized, graph.constant(np.array(0), "int8"), bias, domain="com.microsoft")
+            return x.op(
+                "DynamicQuantizeMatMul", *quantized, graph.constant(np.array(0), "int8"), bias, domain="com.microsoft"
+            )
         sizes = x.op("Abs") if self.shape.activation == "swiglu" else x
         peaks = sizes.op("ReduceMax", axes=[-1], keepdims=1).op("Max", _LEAST_TOKEN_PEAK)
-        return (x * peaks.op("Reciprocal")).op("DynamicQuantizeMatMul", *quantized, domain="com.microsoft") * peaks + bias
+        return (x * peaks.op("Reciprocal")).op(
+            "DynamicQuantizeMatMul", *quantized, domain="com.microsoft"
+        ) * peaks + bias
 
 
 def evened_out(backbone: Backbone, weights: Weights) -> Weights:

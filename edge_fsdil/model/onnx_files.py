@@ -21,7 +21,9 @@ def write_tower(
     forward = writer(Graph(weight_file, precision == "fp16"), backbone, tower_shape(backbone, tower), arrays)
     graphs = {folder / f"{tower}.onnx": forward.graph}
     if gradients:
-        graphs[folder / f"{tower}_gradients.onnx"] = GradientGraph(Graph(weight_file, precision == "fp16"), forward).graph
+        graphs[folder / f"{tower}_gradients.onnx"] = GradientGraph(
+            Graph(weight_file, precision == "fp16"), forward
+        ).graph
     for path, graph in graphs.items():
         graph.save(path)
     return list(graphs)

@@ -44,7 +44,8 @@ class Broker:
             self.client.connect_async(*self._place, _KEEPALIVE_SECONDS)
         except (KeyError, ValueError):
             raise EdgeFsdilError(
-                "The broker's address is not understood.", "Write mqtt://[user:password@]host[:port], or mqtts:// for TLS."
+                "The broker's address is not understood.",
+                "Write mqtt://[user:password@]host[:port], or mqtts:// for TLS.",
             ) from None
         user, _, password = credentials.partition(":")
         if user:
@@ -53,7 +54,9 @@ class Broker:
             try:
                 self.client.tls_set(config.mqtt_ca)
             except OSError as error:
-                raise EdgeFsdilError(f"Cannot use the certificate {config.mqtt_ca}: {summarize(error)}.", "Give a PEM file as mqtt_ca.") from error
+                raise EdgeFsdilError(
+                    f"Cannot use the certificate {config.mqtt_ca}: {summarize(error)}.", "Give a PEM file as mqtt_ca."
+                ) from error
         elif config.mqtt_ca:
             raise EdgeFsdilError("mqtt_ca is set, but the broker's address asks for no TLS.", "Write it as mqtts://….")
         self.client.reconnect_delay_set(1, 8)
@@ -86,4 +89,6 @@ class Broker:
     def _report(self, trouble: str) -> None:
         if not self._was_reported:
             self.trouble, self._was_reported = trouble, True
-            log.warning("No connection to the broker %s: %s. Trying again for as long as it takes.", self.address, trouble)
+            log.warning(
+                "No connection to the broker %s: %s. Trying again for as long as it takes.", self.address, trouble
+            )

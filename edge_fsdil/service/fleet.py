@@ -4,8 +4,8 @@ import hashlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from tempfile import TemporaryDirectory
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import msgspec
@@ -46,9 +46,15 @@ class Fleet:
         version = self._classifier._snapshot().version
         content = encode_version(version)
         digest, pieces = hashlib.sha256(content).hexdigest(), list(chunks(len(content), PART_BYTES))
-        failure = EdgeFsdilError(f"The broker {self._broker.address} did not take the version.", "Check its limits and permissions, and try again.")
+        failure = EdgeFsdilError(
+            f"The broker {self._broker.address} did not take the version.",
+            "Check its limits and permissions, and try again.",
+        )
         if not self._broker.connected.wait(_CONNECT_SECONDS):
-            raise EdgeFsdilError(f"No connection to the broker {self._broker.address}: {self._broker.trouble}.", "Check its address and the password.")
+            raise EdgeFsdilError(
+                f"No connection to the broker {self._broker.address}: {self._broker.trouble}.",
+                "Check its address and the password.",
+            )
         self._remember(digest)
         for index, piece in enumerate(pieces):
             part = msgspec.msgpack.encode(Part(digest, index, len(pieces), content[piece]))
@@ -63,7 +69,9 @@ class Fleet:
 
     def adopt_offers(self) -> None:
         worker = ThreadPoolExecutor(1, "adopt")  # the broker's thread must stay free to keep the connection alive
-        self._broker.client.message_callback_add(f"{self._topic}/+", lambda *call: worker.submit(self._receive, call[2]))
+        self._broker.client.message_callback_add(
+            f"{self._topic}/+", lambda *call: worker.submit(self._receive, call[2])
+        )
         self._broker.on_connect.append(lambda: self._broker.client.subscribe(f"{self._topic}/+", qos=1))
 
     def _receive(self, message: Any) -> None:

@@ -55,7 +55,11 @@ class Gatekeeper:
     def _objection(self, scope: Scope, headers: Headers) -> Refusal | None:
         host = headers.get("host", "").lower()
         if not self._is_ours(host, scope):  # a site that points its own name at this device
-            return 403, "This device is not known by that host name.", "Use its address, or add the name to allowed_hosts."
+            return (
+                403,
+                "This device is not known by that host name.",
+                "Use its address, or add the name to allowed_hosts.",
+            )
         is_foreign = headers.get("origin", f"//{host}").lower().partition("//")[2] != host
         is_link = scope["path"] == "/" and scope["method"] == "GET"
         if not is_link and (is_foreign or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")):

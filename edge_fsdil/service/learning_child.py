@@ -61,7 +61,10 @@ def main() -> None:
         classifier = Classifier(os.fsdecode(order.home), **order.options)
         size = classifier.status().image_size
         shots, held_out = (
-            {name: [Prepared(np.frombuffer(data, np.uint8).reshape(size, size, 3)) for data in own] for name, own in pictures.items()}
+            {
+                name: [Prepared(np.frombuffer(data, np.uint8).reshape(size, size, 3)) for data in own]
+                for name, own in pictures.items()
+            }
             for pictures in (order.shots, order.held_out)
         )
         result = classifier.learn(

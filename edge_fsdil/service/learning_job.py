@@ -47,9 +47,13 @@ class LearningJob:
             if self.is_running():
                 raise BusyError("It is learning already.", "Wait for that to end.")
             command = [sys.executable, "-c", "from edge_fsdil.service.learning_child import main; main()"]
-            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            self._child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            )
             self.latest = JobStatus("running", "Starting")
-            threading.Thread(target=self._follow, args=(self._child, order, on_result), name="learning", daemon=True).start()
+            threading.Thread(
+                target=self._follow, args=(self._child, order, on_result), name="learning", daemon=True
+            ).start()
             return self.latest
 
     def stop(self) -> None:
@@ -65,12 +69,22 @@ class LearningJob:
             for line in child.stdout:
                 with suppress(msgspec.MsgspecError):  # a library's own output
                     report = msgspec.json.decode(line, type=Report)
-                    self.latest = JobStatus("running", report.stage, report.done, report.total, warnings=report.warnings)
+                    self.latest = JobStatus(
+                        "running", report.stage, report.done, report.total, warnings=report.warnings
+                    )
         if report.result is not None:
-            log.info("Learned %r as version %d, which is %s.", order.domain, report.result.version, "active" if report.result.activated else "not active")
+            log.info(
+                "Learned %r as version %d, which is %s.",
+                order.domain,
+                report.result.version,
+                "active" if report.result.activated else "not active",
+            )
             on_result(report.result)
             self.latest = replace(self.latest, status="done", result=report.result)
             return
-        error = report.error or f"Learning stopped with code {child.wait()}, perhaps for lack of memory. The shots are kept: try again."
+        error = (
+            report.error
+            or f"Learning stopped with code {child.wait()}, perhaps for lack of memory. The shots are kept: try again."
+        )
         log.warning("%s", error)
         self.latest = replace(self.latest, status="failed", error=error)

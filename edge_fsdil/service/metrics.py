@@ -16,7 +16,9 @@ class Metrics(Collector):
     def __init__(self, station: Station) -> None:
         self._station, self._registry = station, CollectorRegistry()
         self._frames = Counter("edge_fsdil_frames", "Frames classified", registry=self._registry)
-        self._latency = Histogram("edge_fsdil_latency_seconds", "From frame to label", buckets=_BUCKETS, registry=self._registry)
+        self._latency = Histogram(
+            "edge_fsdil_latency_seconds", "From frame to label", buckets=_BUCKETS, registry=self._registry
+        )
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         station.listeners.append(self._observe)

@@ -17,14 +17,19 @@ _ENTITIES = {
         "value_template": "{{ none if value_json.confidence is none else (100 * value_json.confidence) | round }}",
         "unit_of_measurement": "%",
     },
-    ("binary_sensor", "drift"): {"value_template": "{{ 'ON' if value_json.drift else 'OFF' }}", "device_class": "problem"},
+    ("binary_sensor", "drift"): {
+        "value_template": "{{ 'ON' if value_json.drift else 'OFF' }}",
+        "device_class": "problem",
+    },
 }
 
 
 class StatePublisher:
     def __init__(self, broker: Broker, name: str, first: Announcement) -> None:
         self._broker, self._name, self._id = broker, name, topic_level(name)
-        self._state_topic, self._availability_topic = (f"{ROOT_TOPIC}/{self._id}/{leaf}" for leaf in ("state", "availability"))
+        self._state_topic, self._availability_topic = (
+            f"{ROOT_TOPIC}/{self._id}/{leaf}" for leaf in ("state", "availability")
+        )
         self._lock = threading.Lock()
         self._latest, self._sent_at = first, 0.0
         broker.client.will_set(self._availability_topic, "offline", qos=1, retain=True)
@@ -44,9 +49,16 @@ class StatePublisher:
                 "unique_id": f"{ROOT_TOPIC}_{self._id}_{key}",
                 "state_topic": self._state_topic,
                 "availability_topic": self._availability_topic,
-                "device": {"identifiers": [f"{ROOT_TOPIC}_{self._id}"], "name": self._name, "model": ROOT_TOPIC, "sw_version": version("edge-fsdil")},
+                "device": {
+                    "identifiers": [f"{ROOT_TOPIC}_{self._id}"],
+                    "name": self._name,
+                    "model": ROOT_TOPIC,
+                    "sw_version": version("edge-fsdil"),
+                },
             }
-            self._broker.client.publish(f"homeassistant/{kind}/{ROOT_TOPIC}_{self._id}/{key}/config", json.dumps(entity), retain=True)
+            self._broker.client.publish(
+                f"homeassistant/{kind}/{ROOT_TOPIC}_{self._id}/{key}/config", json.dumps(entity), retain=True
+            )
         with self._lock:
             self._send()
 
@@ -55,4 +67,6 @@ class StatePublisher:
         self._sent_at = time.monotonic()
         if self._broker.connected.is_set():
             self._broker.client.publish(self._state_topic, json.dumps(asdict(self._latest)), retain=True)
-            self._broker.client.publish(self._availability_topic, "online" if self._latest.available else "offline", retain=True)
+            self._broker.client.publish(
+                self._availability_topic, "online" if self._latest.available else "offline", retain=True
+            )

@@ -26,11 +26,17 @@ from edge_fsdil.service.shots import NotFoundError, Shot
 from edge_fsdil.service.station import Announcement, Station
 from edge_fsdil.sources.pictures import decode, to_image
 
-_PAGE = {"/": ("index.html", "text/html"), "/app.js": ("app.js", "text/javascript"), "/style.css": ("style.css", "text/css")}
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/app.js": ("app.js", "text/javascript"),
+    "/style.css": ("style.css", "text/css"),
+}
 _UPLOAD_SECONDS = 60
 _VIEW_SIZE = (960, 960)
 _JPEG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {}}}}
-_IMAGE_BODY = {"requestBody": {"required": True, "content": {"image/*": {"schema": {"type": "string", "format": "binary"}}}}}
+_IMAGE_BODY = {
+    "requestBody": {"required": True, "content": {"image/*": {"schema": {"type": "string", "format": "binary"}}}}
+}
 
 
 class Body(BaseModel):
@@ -67,7 +73,9 @@ class ShotInfo(BaseModel):
 
 
 def create_app(station: Station, metrics: Metrics, fleet: Fleet | None) -> FastAPI:
-    app = FastAPI(title="edge-fsdil", version=version("edge-fsdil"), docs_url=None, redoc_url=None)  # those load from the internet
+    app = FastAPI(
+        title="edge-fsdil", version=version("edge-fsdil"), docs_url=None, redoc_url=None
+    )  # those load from the internet
     for routes in (_watching(station, fleet), _teaching(station), _versions(station, fleet)):
         app.include_router(routes, dependencies=[Depends(HTTPBearer(auto_error=False))])
 

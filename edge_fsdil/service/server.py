@@ -37,7 +37,9 @@ def run_service(
     with ExitStack() as parts:
         broker = Broker(config) if config.mqtt else None
         listener = parts.enter_context(_listen(config))
-        station = Station(classifier, parts.enter_context(closing(Watcher(classifier, address, DEFAULT_HOLD_SECONDS))), options)
+        station = Station(
+            classifier, parts.enter_context(closing(Watcher(classifier, address, DEFAULT_HOLD_SECONDS))), options
+        )
         parts.callback(station.job.stop)
 
         def tell(reading: Reading, announcement: Announcement) -> None:
@@ -47,7 +49,9 @@ def run_service(
         station.listeners.append(tell)
         fleet = None
         if broker:
-            station.listeners.append(StatePublisher(broker, config.name or _default_name(classifier), station.announcement).update)
+            station.listeners.append(
+                StatePublisher(broker, config.name or _default_name(classifier), station.announcement).update
+            )
             fleet = Fleet(broker, classifier, config.fleet) if config.fleet else None
             if fleet and config.adopt:
                 fleet.adopt_offers()
@@ -55,7 +59,17 @@ def run_service(
             parts.callback(broker.close)
 
         app = Gatekeeper(create_app(station, Metrics(station), fleet), config.host, config.token, config.allowed_hosts)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="critical", access_log=False, ws="none", lifespan="off", timeout_graceful_shutdown=1))
+        server = uvicorn.Server(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                log_level="critical",
+                access_log=False,
+                ws="none",
+                lifespan="off",
+                timeout_graceful_shutdown=1,
+            )
+        )
         web = threading.Thread(target=server.run, args=([listener],), name="web", daemon=True)
         web.start()
         parts.callback(web.join, 3)
@@ -81,10 +95,13 @@ def _require_safe(config: Config) -> None:
 
 def _listen(config: Config) -> socket.socket:
     try:
-        return socket.create_server((config.host, config.port), family=socket.AF_INET6 if ":" in config.host else socket.AF_INET)
+        return socket.create_server(
+            (config.host, config.port), family=socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        )
     except OSError as error:
         raise EdgeFsdilError(
-            f"Cannot listen on {config.host}, port {config.port}: {summarize(error)}.", "Choose another --port or --host."
+            f"Cannot listen on {config.host}, port {config.port}: {summarize(error)}.",
+            "Choose another --port or --host.",
         ) from error
 
 

@@ -86,6 +86,9 @@ class ShotBox:
             return
         with self._lock:
             last = self._unsure[-1] if self._unsure else None
-            if last and (abs(reading.time - last.time) < _UNSURE_GAP_SECONDS or is_unchanged(thumbnail(last.pixels), thumbnail(reading.pixels))):
+            if last and (
+                abs(reading.time - last.time) < _UNSURE_GAP_SECONDS
+                or is_unchanged(thumbnail(last.pixels), thumbnail(reading.pixels))
+            ):
                 return
             self._unsure.append(Shot(next(self._ids), found.best, reading.time, reading.pixels))

@@ -65,19 +65,32 @@ class Station:
         label = self._class_name(name)
         self.follow_region()
         taken = take_shots(self.watcher.camera, count, self.watcher.prepare)
-        return self.box.add(label, time.time(), [shot.pixels for shot in taken.to_learn], [shot.pixels for shot in taken.held_out])
+        return self.box.add(
+            label, time.time(), [shot.pixels for shot in taken.to_learn], [shot.pixels for shot in taken.held_out]
+        )
 
     def label(self, number: int, name: str) -> Shot:
         """Make a shot of an unsure frame, or move a shot to another class."""
         shot = self.box.find(number)
-        (added,) = self.box.add(self._class_name(name), shot.time, [shot.pixels], [] if shot.held_out is None else [shot.held_out])
+        (added,) = self.box.add(
+            self._class_name(name), shot.time, [shot.pixels], [] if shot.held_out is None else [shot.held_out]
+        )
         self.box.drop([number])
         return added
 
     def learn(self, domain: str, method: str | None, epochs: int | None, force: bool) -> JobStatus:
         self.follow_region()
         method_for(self.classifier._snapshot().version, method)
-        order = Order(os.fsencode(self.classifier.home), self._options, clean_name(domain, "domain"), {}, {}, method, epochs, force)
+        order = Order(
+            os.fsencode(self.classifier.home),
+            self._options,
+            clean_name(domain, "domain"),
+            {},
+            {},
+            method,
+            epochs,
+            force,
+        )
         shots = self.box.shots()
         if not shots:
             raise EdgeFsdilError("There are no shots to learn from.", "Capture some of each class first.")
@@ -112,4 +125,12 @@ class Station:
     def _announcement(self, reading: Reading) -> Announcement:
         state, found = reading.state, reading.prediction
         confidence = found.probabilities.get(state.label) if found and state.label else None
-        return Announcement(state.name, state.label, state.available, confidence, reading.time, reading.version, self.watcher.drift.drifting)
+        return Announcement(
+            state.name,
+            state.label,
+            state.available,
+            confidence,
+            reading.time,
+            reading.version,
+            self.watcher.drift.drifting,
+        )

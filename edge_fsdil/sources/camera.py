@@ -110,7 +110,12 @@ class Camera:
         if not received:
             return False
         last = self.frames.item
-        if self.address.kind in ("usb", "csi") and last and np.array_equal(pixels, last.pixels) and np.ptp(pixels[::8, ::8], axis=(0, 1)).any():
+        if (
+            self.address.kind in ("usb", "csi")
+            and last
+            and np.array_equal(pixels, last.pixels)
+            and np.ptp(pixels[::8, ::8], axis=(0, 1)).any()
+        ):
             # An unplugged camera can repeat its last frame forever; a live sensor's noise never does.
             return time.monotonic() - self._last_new < READ_TIMEOUT_SECONDS and not self._stop.wait(0.01)
         self.frames.put(Frame(pixels, self._count, time.time()))

@@ -29,7 +29,11 @@ def class_folders(folder: Path) -> dict[str, list[Path]]:
     """The pictures of each class, from one folder per class. A class's folder may be empty, but not all of them."""
     folders = subfolders(folder)
     frigate = folder / "dataset"
-    if frigate in folders and len(subfolders(frigate)) > 1 and {entry.name for entry in folders} <= {"dataset", "train"}:
+    if (
+        frigate in folders
+        and len(subfolders(frigate)) > 1
+        and {entry.name for entry in folders} <= {"dataset", "train"}
+    ):
         folders = subfolders(frigate)  # Frigate's `train` holds unlabelled attempts
     names: dict[str, str] = {}
     pictures: dict[str, list[Path]] = {}

@@ -90,7 +90,11 @@ def version_bytes(path: Path) -> int:
 
 def read_bundled_weights(path: Path) -> Arrays:
     with _opened(path) as (file, _):
-        return {name.removeprefix(_WEIGHTS): file.get_tensor(name) for name in sorted(file.keys()) if name.startswith(_WEIGHTS)}
+        return {
+            name.removeprefix(_WEIGHTS): file.get_tensor(name)
+            for name in sorted(file.keys())
+            if name.startswith(_WEIGHTS)
+        }
 
 
 def _assembled(manifest: Manifest, tensors: Arrays) -> Version:

@@ -23,7 +23,9 @@ class Ewc(Finetune):
         for name, parameter in self.model.parameters.items():
             if _FISHER + name in self.start:
                 stiffness = (weight * torch.from_numpy(self.start[_FISHER + name])).clamp(max=_STIFFEST)
-                direction[name] = direction[name] + stiffness * (parameter.detach() - torch.from_numpy(self.start[name]))
+                direction[name] = direction[name] + stiffness * (
+                    parameter.detach() - torch.from_numpy(self.start[name])
+                )
         return direction
 
 

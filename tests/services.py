@@ -1,0 +1,99 @@
+"""`serve` and a real Mosquitto, on loopback."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+
+import httpx
+from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
+
+from camera import Lines, free_port, wait_for
+
+
+class Served:
+    def __init__(self, spawn, home, camera, *flags, token=None, **options):
+        self.process = spawn("serve", "--home", home, "--camera", camera, "--port", 0, "--hold", 0, *flags, **options)
+        self.out, self.err = Lines(self.process.stdout), Lines(self.process.stderr)
+        self.port = int(re.search(r":(\d+)/$", self.err.wait(lambda line: "The page is at" in line))[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(
+            base_url=self.url,
+            headers={"authorization": f"Bearer {token}"} if token else {},
+            timeout=60,
+            trust_env=False,
+        )
+        self.wait_until(available=True)
+
+    def get(self, path):
+        return self.http.get(f"/api/{path}").raise_for_status().json()
+
+    def post(self, path, **body):
+        return self.http.post(f"/api/{path}", json=body).raise_for_status().json()
+
+    def wait_until(self, **expected):
+        wait_for(lambda: self.get("state").items() >= expected.items())
+
+    def capture(self, camera, name, domain="night", label=None, count=2):
+        camera.show(name, domain)
+        shown = self.get("reading")["time"]
+        wait_for(lambda: self.get("reading")["time"] > shown + 0.3)
+        return self.post("shots", label=label or name, count=count)
+
+    def finished_job(self):
+        return wait_for(lambda: (job := self.get("learn"))["status"] != "running" and job, 180)
+
+
+class Mosquitto:
+    def __init__(self, folder, settings="allow_anonymous true"):
+        self.port, self._config = free_port(), folder / "mosquitto.conf"
+        self.url = f"mqtt://127.0.0.1:{self.port}"
+        self._config.write_text(f"user root\nmax_packet_size 2000000\nlistener {self.port} 127.0.0.1\n{settings}\n")
+
+    def start(self):
+        program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "Mosquitto is missing: tools/test.sh installs it"
+        self._process = subprocess.Popen([program, "-c", self._config], stderr=subprocess.DEVNULL)
+        wait_for(self._answers)
+        return self
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def _answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    __enter__ = start
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+class Subscriber:
+    """The latest payload of every topic."""
+
+    def __init__(self, broker, prepare=lambda client: None):
+        self.latest, self.client = {}, Client(CallbackAPIVersion.VERSION2)
+        self.client.on_connect = lambda client, *_: client.subscribe("#")
+        self.client.on_message = lambda client, _, message: self.latest.update({message.topic: message.payload})
+        prepare(self.client)
+        self.client.connect("127.0.0.1", broker.port)
+        self.client.loop_start()
+
+    def wait_until(self, topic, payload=None, **fields):
+        def matches(found):
+            return found == payload if payload else found and json.loads(found).items() >= fields.items()
+
+        wait_for(lambda: matches(self.latest.get(topic)))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.disconnect()
+        self.client.loop_stop()

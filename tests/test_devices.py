@@ -1,0 +1,220 @@
+"""Choosing engines and board settings, `doctor` and `bench`. Jetsons are played by copies of their system files."""
+
+import importlib
+import subprocess
+
+import pytest
+
+from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.engines import cache, hardware
+from edge_fsdil.engines.device_config import detected_name, load_device_config, shipped_names
+from edge_fsdil.engines.interface import Choice, Recipe
+from edge_fsdil.engines.libraries import load_library
+from edge_fsdil.engines.selection import candidates, select
+from edge_fsdil.measure import telemetry
+from edge_fsdil.store.home import Home
+from edge_fsdil.store.paths import engines_path
+from pictures import picture, shots
+
+RAILS = "sys/bus/i2c/drivers/ina3221/{}/hwmon/hwmon1"
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "ROOT", tmp_path / "root")
+
+    def write(files):
+        for name, text in files.items():
+            (hardware.ROOT / name).parent.mkdir(parents=True, exist_ok=True)
+            (hardware.ROOT / name).write_text(text)
+
+    return write
+
+
+def jetson(model, chip="tegra234", release="36 (release), REVISION: 4.3"):
+    return {
+        "proc/device-tree/model": f"{model}\0",
+        "proc/device-tree/compatible": f"nvidia,p3768\0nvidia,{chip}\0",
+        "etc/nv_tegra_release": f"# R{release}, GCID: 1\n# R99 KERNEL_VARIANT",
+    }
+
+
+def rails(address, **watts):
+    files = {}
+    for channel, (label, value) in enumerate(watts.items(), 1):
+        readings = {f"in{channel}_label": label, f"in{channel}_input": 5000, f"curr{channel}_input": value * 200}
+        files |= {f"{RAILS.format(address)}/{name}": f"{reading}\n" for name, reading in readings.items()}
+    return files
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        (jetson("NVIDIA Jetson Orin Nano Engineering Reference Developer Kit Super"), "orin-nano"),
+        (jetson("NVIDIA Orin NX Developer Kit"), "orin-nx"),
+        (jetson("NVIDIA Jetson AGX Orin Developer Kit"), "agx-orin"),
+        (jetson("A carrier board", "tegra264"), "thor"),
+        (jetson("A carrier board"), "orin-nano"),
+        ({"proc/device-tree/model": "Raspberry Pi 5\0"}, "cpu"),
+    ],
+)
+def test_boards_are_detected(system, monkeypatch, files, name):
+    system(files)
+    monkeypatch.setattr(hardware, "gpu", lambda: None)
+    assert detected_name() == name
+
+
+def test_device_configs_are_validated(tmp_path):
+    assert len([load_device_config(name) for name in shipped_names()]) == 6
+    (tmp_path / "mine.toml").write_text(
+        'description = ""\ndevice = "cpu"\nprecision = "fp32"\nworkspace_mb = 0\nthreads = 1\nimage_chunk = 0'
+    )
+    with pytest.raises(EdgeFsdilError, match="image_chunk"):
+        load_device_config(str(tmp_path / "mine.toml"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "purpose", "expected"),
+    [
+        ("avx2", "inference", ["onnxruntime fp32", "torch fp32"]),
+        ("avx512_vnni avx512_bf16", "inference", ["onnxruntime int8", "onnxruntime fp32", "torch bf16", "torch fp32"]),
+        ("avx512_vnni avx512_bf16", "learning", ["onnxruntime fp32", "torch bf16", "torch fp32"]),
+    ],
+)
+def test_auto_offers_only_what_the_cpu_is_made_for(system, flags, purpose, expected):
+    system({"proc/cpuinfo": f"flags\t: {flags}\n"})
+    assert [
+        f"{choice.engine} {choice.precision}" for choice in candidates(purpose, load_device_config("cpu"))
+    ] == expected
+
+
+def test_learning_takes_the_engine_that_measured_fastest_and_autograd_agrees(home):
+    backbone, config = Home(home).active().backbone, load_device_config("cpu")
+    chosen = select(backbone, "learning", config, precision="fp32")
+    times = [
+        cache.verdict_for(Recipe(backbone, Choice(engine, "fp32", "cpu"), "learning", config)).milliseconds
+        for engine in ("onnxruntime", "torch")
+    ]
+    assert chosen.verdict.milliseconds == min(times)
+    tokens = []
+    for engine in ("onnxruntime", "torch"):
+        Classifier(home).rollback(1)
+        assert Classifier(home, engine=engine).learn("night", shots("night", 4), epochs=3).engine == engine
+        tokens.append(Home(home).active().prompts.tokens)
+    assert tokens[0] == pytest.approx(tokens[1], abs=1e-3)
+
+
+def test_a_damaged_engine_is_rebuilt_and_a_killed_build_leaves_nothing(home, monkeypatch):
+    before = Classifier(home).predict(picture("red"))
+    recipe = Recipe(
+        Home(home).active().backbone, Choice("onnxruntime", "fp32", "cpu"), "inference", load_device_config("cpu")
+    )
+    with (cache.folder_of(recipe) / "image.weights").open("r+b") as weights:
+        weights.write(b"damage")
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, -9, b"", b""))
+        with pytest.raises(EdgeFsdilError, match=r"signal 9.*memory"):
+            Classifier(home).predict(picture("red"))
+    assert not (engines_path() / "building").exists()
+    assert Classifier(home).predict(picture("red")) == before
+
+
+def test_import_failures_become_advice(system, monkeypatch):
+    def fail(name):
+        raise ImportError(
+            "A module that was compiled using NumPy 1.x cannot be run in NumPy 2"
+            if name == "onnxruntime"
+            else "No module"
+        )
+
+    system(jetson("NVIDIA Jetson Orin Nano"))
+    monkeypatch.setattr(importlib, "import_module", fail)
+    for name, cure in (("onnxruntime", "numpy<2"), ("tensorrt", "--system-site-packages")):
+        with pytest.raises(EdgeFsdilError, match=cure):
+            load_library(name)
+
+
+@pytest.mark.parametrize(
+    ("board", "files", "watts"),
+    [
+        ("orin-nano", rails("1-0040", VDD_IN=12, VDD_CPU_GPU_CV=6, VDD_SOC=3), 12),
+        (
+            "agx-orin",
+            rails("1-0040", VDD_GPU_SOC=5, VDD_CPU_CV=3, VIN_SYS_5V0=6) | rails("1-0041", NC=9, VDDQ_VDD2_1V8AO=1),
+            14,
+        ),
+        ("agx-orin", rails("1-0040", VDD_GPU_SOC=5), None),
+        ("orin-nano", rails("1-0040", VDD_IN=0), None),
+        ("cpu", {}, None),
+    ],
+)
+def test_power_counts_each_rail_once_and_is_never_zero(system, board, files, watts):
+    system(files)
+    with telemetry.PowerMeter(load_device_config(board).power_rails) as meter:
+        pass
+    assert meter.watts == watts and bool(meter.reason) == (watts is None)
+
+
+def test_unreadable_thermal_zones_are_skipped(system):
+    zones = [("GPU-therm", "61500"), ("cpu-thermal", ""), ("soc0-thermal", "-256000"), ("cv0-thermal", "99000")]
+    for number, (kind, reading) in enumerate(zones):
+        system(
+            {
+                f"sys/class/thermal/thermal_zone{number}/type": kind,
+                f"sys/class/thermal/thermal_zone{number}/temp": reading,
+            }
+        )
+    system({"sys/class/thermal/thermal_zone9/type": "tj-thermal"})
+    assert telemetry.hottest_celsius() == 61.5
+
+
+@pytest.mark.skipif(hardware.gpu() is not None, reason="plays a Jetson whose GPU is out of reach")
+def test_doctor_names_the_cures_for_a_badly_set_up_jetson(system, run, home, tmp_path, monkeypatch):
+    system(
+        jetson("NVIDIA Jetson Orin Nano", release="35 (release), REVISION: 4.1")
+        | {"proc/swaps": "Filename\n/swapfile file 1 0"}
+    )
+    system(
+        {
+            "dev/video0": "",
+            "sys/class/video4linux/video0/name": "vi-output, imx219",
+            "bin/nvpmodel": "#!/bin/sh\necho 'NV Power Mode: 7W'; echo 1",
+        }
+    )
+    (hardware.ROOT / "bin/nvpmodel").chmod(0o755)
+    monkeypatch.setenv("PATH", str(hardware.ROOT / "bin"), prepend=":")
+    report = run("doctor", "--home", home, "--device-config", "orin-nano", "--json", expect=1).json
+    cures = " ".join(finding["cure"] or "" for finding in report["findings"])
+    for cure in (
+        "JetPack 6.1",
+        "setup_jetson.sh",
+        "python3-libnvinfer",
+        "pip uninstall",
+        "csi://0",
+        "nvargus-daemon",
+        "nvpmodel -m",
+        "power_rails",
+        "swap",
+    ):
+        assert cure in cures
+    assert all(finding["cure"] for finding in report["findings"] if finding["level"] != "ok")
+
+
+def test_the_self_test_reports_outputs_and_gradients(home, run):
+    report = run("doctor", "--self-test", "--home", home).out
+    assert "inference, onnxruntime fp32 on cpu: Worst cosine: embeddings 1.000000\n" in report
+    assert "embeddings 1.000000, gradients 1.000000" in report and str(home) not in report
+
+
+def test_bench_reports_every_figure_and_no_power_as_unavailable(home, run, tmp_path):
+    results = run("bench", "--home", home, "--frames", 5, "--plot", tmp_path / "plot.png", "--json").json
+    (row,), (learning,) = results["engines"], results["learning"]
+    assert (row["engine"], row["precision"], row["watts"], results["power"]["available"]) == (
+        "onnxruntime",
+        "fp32",
+        None,
+        False,
+    )
+    assert 0 < row["stages"]["engine"]["p50_ms"] <= row["p50_ms"] <= row["p90_ms"] <= row["p99_ms"]
+    assert min(row["fps"], row["startup_s"], row["swap_ms"], row["peak_memory_mb"], learning["step_ms"]) > 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,210 @@
+"""The protocols. Presets are tried on miniature copies of the official layouts, which reproduces no figure."""
+
+import gzip
+import json
+import pickle
+
+import numpy as np
+import pytest
+import scipy.io
+from PIL import Image
+
+from edge_fsdil import EdgeFsdilError
+from edge_fsdil.learning.pgo_ben import PgoBen
+from edge_fsdil.measure import evaluation
+from edge_fsdil.measure.presets import preset_protocol
+from pictures import picture, shots, write_folder
+
+
+def test_every_method_on_domains(folders, run, tiny_clip, tmp_path):
+    methods = ",".join(evaluation.METHOD_NAMES)
+    command = (
+        "evaluate",
+        folders,
+        "--domains",
+        "day,night",
+        "--backbone",
+        tiny_clip,
+        "--methods",
+        methods,
+        "--epochs",
+        2,
+        "--shots",
+        "2,1",
+        "--out",
+        tmp_path,
+    )
+    results = run(*command, "--json").json
+    assert list(results["methods"]) == list(evaluation.METHOD_NAMES) and list(results["by_shots"]) == ["2", "1"]
+    for summary in results["methods"].values():
+        (first,), (day, night) = summary["matrix"]
+        assert (summary["aa"], summary["fa"]) == pytest.approx(((first + (day + night) / 2) / 2, day), abs=0.01)
+    assert results["methods"]["lda"]["final"] == 100 > results["methods"]["zero-shot"]["final"]
+    assert json.loads((tmp_path / "results.json").read_text()) == results
+    assert (tmp_path / "accuracy.png").exists() and (tmp_path / "matrices.png").exists()
+    assert "AA*" in run(*command).out
+
+
+def test_tasks_add_classes(tmp_path, run, tiny_dino):
+    for split, first_seed in (("train", 0), ("test", 50)):
+        write_folder(tmp_path / split, shots("day", 4, ["red", "green", "blue", "yellow"], first_seed))
+    results = run(
+        "evaluate",
+        tmp_path,
+        "--tasks",
+        2,
+        "--backbone",
+        tiny_dino,
+        "--methods",
+        "lda,vprompt,finetune,pgo-lda",
+        "--seeds",
+        "0,1",
+        "--json",
+    ).json
+    assert results["stages"] == ["task 1", "task 2"] and results["methods"]["lda"]["matrix"] == [[100], [100, 100]]
+    assert results["methods"]["finetune"]["forgetting"] > 0 and len(results["methods"]["vprompt"]["runs"]) == 2
+
+
+def test_an_interrupted_run_resumes_and_other_settings_do_not(folders, run, tiny_dino, tmp_path, monkeypatch):
+    train, lessons = PgoBen.train, []
+
+    def counted(self):
+        lessons.append(len(self.lesson))
+        if len(lessons) == 2:
+            raise EdgeFsdilError("The power went.", "Start again.")
+        return train(self)
+
+    monkeypatch.setattr(PgoBen, "train", counted)
+    command = ("evaluate", folders, "--domains", "day,night", "--backbone", tiny_dino, "--epochs", 1, "--json", "--out")
+    run(*command, tmp_path / "a", expect=1)
+    resumed = run(*command, tmp_path / "a").json["methods"]["pgo-lda"]
+    assert lessons == [18, 12, 12]
+    assert resumed["matrix"] == run(*command, tmp_path / "b").json["methods"]["pgo-lda"]["matrix"]
+    lessons[:] = [0, 0]
+    for setting in ("projection=false", "average=ema", "beta=2", "depth=1"):
+        run(*command, tmp_path / "a", "--set", setting)
+    assert lessons[2:] == [12, 12, 12, 18, 12]
+
+
+def save(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(picture("red")[:8, :8]).save(path)
+
+
+def sizes(stage):
+    return len(stage.train), sum(map(len, stage.train.values())), sum(map(len, stage.test.values()))
+
+
+def test_domainnet_prints_the_published_figure_and_bears_a_missing_class(tmp_path, run, tiny_dino):
+    for domain in ("real", "painting", "clipart", "sketch", "quickdraw", "infograph"):
+        for split in ("train", "test"):
+            names = [
+                f"{domain}/{name}/{split}.jpg"
+                for name in ("ant", "t-shirt", "The_Mona_Lisa")
+                if (domain, split, name) != ("painting", "train", "t-shirt")
+            ]
+            for name in names:
+                save(tmp_path / name)
+            (tmp_path / f"{domain}_{split}.txt").write_text(
+                "".join(f"{name} {label}\n" for label, name in enumerate(names))
+            )
+    assert [sizes(stage) for stage in preset_protocol(tmp_path, "domainnet").stages[:2]] == [(3, 3, 3), (2, 2, 3)]
+    assert (
+        "published: 74.93"
+        in run(
+            "evaluate",
+            tmp_path,
+            "--preset",
+            "domainnet",
+            "--methods",
+            "pgo-ben",
+            "--backbone",
+            tiny_dino,
+            "--epochs",
+            1,
+        ).out
+    )
+
+
+def test_core50_is_cut_by_time(tmp_path):
+    for session in range(1, 9):
+        for thing in range(1, 51):
+            (folder := tmp_path / f"s{session}/o{thing}").mkdir(parents=True)
+            for frame in range(5):
+                (folder / f"C_{session:02}_{thing:02}_{frame:03}.png").touch()
+    stages = preset_protocol(tmp_path, "core50").stages
+    assert [sizes(stage) for stage in stages] == [(10, 200, 50)] * 8
+    assert [path.name for path in stages[0].test["mobile phone"]] == [
+        f"C_01_{thing:02}_004.png" for thing in range(6, 11)
+    ]
+
+
+def test_cddb_hard(tmp_path):
+    order = ["gaugan", "biggan", "wild", "whichfaceisreal", "san"]
+    for name in (
+        f"{domain}/{split}/{kind}/1.png"
+        for domain in order
+        for split in ("train", "val")
+        for kind in ("0_real", "1_fake")
+    ):
+        save(tmp_path / name)
+    protocol = preset_protocol(tmp_path, "cddb-hard")
+    assert [stage.name for stage in protocol.stages] == order and protocol.stages[0].test["fake"] == [
+        tmp_path / "gaugan/val/1_fake/1.png"
+    ]
+
+
+def cifar(path, key, classes):
+    path.parent.mkdir(exist_ok=True)
+    red = np.repeat(np.uint8([255, 0, 0]), 1024)
+    path.write_bytes(pickle.dumps({"data": np.tile(red, (classes, 1)), key: list(range(classes))}, 2))
+
+
+def test_split_cifar100_runs_no_code_from_its_pickles(tmp_path):
+    for split in ("train", "test"):
+        cifar(tmp_path / "cifar-100-python" / split, "fine_labels", 100)
+    (tmp_path / "cifar-100-python/meta").write_bytes(
+        pickle.dumps({"fine_label_names": [f"thing {n}" for n in range(100)]})
+    )
+    protocol = preset_protocol(tmp_path, "split-cifar100")
+    assert [sizes(stage) for stage in protocol.stages] == [(10, 10, 10)] * 10 and protocol.adds_classes
+    assert protocol.stages[0].train["thing 0"][0][5, 5].tolist() == [255, 0, 0]
+    (tmp_path / "cifar-100-python/meta").write_bytes(pickle.dumps(print))
+    with pytest.raises(EdgeFsdilError, match=r"builtins\.print"):
+        preset_protocol(tmp_path, "split-cifar100")
+
+
+def test_imagenet_r(tmp_path):
+    for name in (f"imagenet-r/n{wnid:08}/art_{number}.jpg" for wnid in range(20) for number in range(5)):
+        save(tmp_path / name)
+    assert [sizes(stage) for stage in preset_protocol(tmp_path, "imagenet-r").stages] == [(2, 8, 2)] * 10
+
+
+def test_five_datasets(tmp_path):
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+        cifar(tmp_path / "cifar-10-batches-py" / name, "labels", 10)
+    for dataset, suffix, pack in (("MNIST", "", bytes), ("FashionMNIST", ".gz", gzip.compress)):
+        (raw := tmp_path / dataset / "raw").mkdir(parents=True)
+        for split in ("train", "t10k"):
+            (raw / f"{split}-images-idx3-ubyte{suffix}").write_bytes(pack(bytes(16 + 10 * 784)))
+            (raw / f"{split}-labels-idx1-ubyte{suffix}").write_bytes(pack(bytes(8) + bytes(range(10))))
+    for split in ("train", "test"):
+        scipy.io.savemat(
+            tmp_path / f"{split}_32x32.mat", {"X": np.zeros((32, 32, 3, 10), np.uint8), "y": np.arange(1, 11)[:, None]}
+        )
+    for name in (f"notMNIST_small/{letter}/{number}.png" for letter in "ABCDEFGHIJ" for number in range(5)):
+        save(tmp_path / name)
+    (tmp_path / "notMNIST_small/A/empty.png").touch()
+    found = {stage.name: sizes(stage) for stage in preset_protocol(tmp_path, "5-datasets").stages}
+    assert found == {
+        "SVHN": (10, 10, 10),
+        "MNIST": (10, 10, 10),
+        "CIFAR-10": (10, 50, 10),
+        "notMNIST": (10, 40, 10),
+        "FashionMNIST": (10, 10, 10),
+    }
+
+
+def test_a_wrong_layout_names_the_missing_file(tmp_path):
+    with pytest.raises(EdgeFsdilError, match=r"real_train\.txt"):
+        preset_protocol(tmp_path, "domainnet")

@@ -1,0 +1,198 @@
+"""Pictures, folders and text files as people really keep them, and the limits."""
+
+import io
+import json
+import os
+import resource
+import struct
+import tracemalloc
+import unicodedata
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.sources.folders import class_folders, read_class_list
+from edge_fsdil.sources.pictures import prepare, to_image
+from edge_fsdil.store.config import read_config, update_config
+from pictures import picture, shots, write_folder
+
+SCENE = np.zeros((40, 60, 3), np.uint8)
+SCENE[:20, :30], SCENE[20:, 30:] = (250, 20, 20), (20, 20, 250)
+
+
+def read_back(tmp_path, image, name, **options):
+    image.save(tmp_path / name, **options)
+    return np.asarray(to_image(tmp_path / name)).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        ("RGB", "a.webp"),
+        ("CMYK", "a.jpg"),
+        ("CMYK", "a.tif"),
+        ("P", "a.png"),
+        ("P", "a.gif"),
+        ("RGBA", "a.png"),
+        ("RGB", "a.bmp"),
+    ],
+)
+def test_formats_read_as_they_look(tmp_path, mode, name):
+    assert (
+        np.abs(
+            read_back(tmp_path, Image.fromarray(SCENE).convert(mode, palette=Image.Palette.ADAPTIVE), name) - SCENE
+        ).mean()
+        < 6
+    )
+
+
+def test_heic_reads_as_it_looks():
+    assert np.abs(np.asarray(to_image(Path(__file__).parent / "fixtures/scene.heic")).astype(int) - SCENE).mean() < 6
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert np.abs(read_back(tmp_path, Image.fromarray(np.rot90(SCENE)), "a.jpg", exif=exif) - SCENE).mean() < 6
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_a_thermal_picture_keeps_its_contrast(tmp_path, name):
+    seen = read_back(tmp_path, Image.fromarray(SCENE[..., 0].astype(np.uint16) // 5 + 29_000), name)
+    assert (seen[0, 0].tolist(), seen[0, -1].tolist()) == ([255] * 3, [0] * 3)
+
+
+def test_what_is_transparent_is_white(tmp_path):
+    assert read_back(tmp_path, Image.new("LA", (4, 4), (0, 0)), "a.png").min() == 255
+
+
+def test_shrinking_a_noisy_frame_is_antialiased():
+    frame = np.random.default_rng(0).normal(120, 25, (1080, 1920, 3)).clip(0, 255).astype(np.uint8)
+    exact = np.asarray(Image.fromarray(frame).resize((224, 224), Image.Resampling.BICUBIC))
+    assert np.abs(prepare(frame, 224).astype(int) - exact).mean() < 1
+
+
+@pytest.mark.parametrize(
+    "thing", [None, np.zeros((4, 4, 3)), np.zeros((0, 4, 3), np.uint8), np.zeros((3, 9, 9), np.uint8)]
+)
+def test_what_is_no_picture_is_refused(thing):
+    with pytest.raises(EdgeFsdilError, match="not a picture"):
+        to_image(thing)
+
+
+def test_folders_as_people_keep_them(tmp_path):
+    composed, decomposed = (unicodedata.normalize(form, "tür auf") for form in ("NFC", "NFD"))
+    kept = [f"{composed}/A.JPG", f"{decomposed.upper()}/june/week 1/b.Png", "夜/c.jpeg"]
+    for name in [
+        *kept,
+        "夜/.DS_Store",
+        "夜/._c.jpeg",
+        "夜/Thumbs.db",
+        "夜/@eaDir/c.jpg",
+        "__MACOSX/夜/c.jpg",
+        ".git/x.png",
+        "notes.txt",
+    ]:
+        (tmp_path / "model/dataset" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "model/dataset" / name).touch()
+    (tmp_path / "model/train").mkdir()
+    (tmp_path / "model/dataset/夜/loop").symlink_to(tmp_path / "model/dataset/夜")
+    for folder in (tmp_path / "model/dataset", tmp_path / "model"):  # the second is Frigate's
+        found = {name.lower(): sorted(path.name for path in paths) for name, paths in class_folders(folder).items()}
+        assert found == {composed: ["A.JPG", "b.Png"], "夜": ["c.jpeg"]}
+
+
+def test_class_folders_match_in_any_case(home, tmp_path):
+    assert Classifier(home).score(write_folder(tmp_path / "loud", {"RED": [picture("red")]})).per_class == {"red": 100}
+
+
+def test_files_from_windows_editors_equal_clean_ones(tmp_path):
+    (tmp_path / "classes.txt").write_bytes("\ufeffopen \r\n\r\n  half open\t\r\n夜\r\n\r\n".encode())
+    assert read_class_list(tmp_path / "classes.txt") == ["open", "half open", "夜"]
+    (tmp_path / "config.toml").write_bytes('\ufeff# the gate\r\n\r\n  camera = " csi://1 "  \r\nhold = 3\r\n'.encode())
+    update_config(tmp_path, "roi", "0,0,1,1")
+    config = read_config(tmp_path)
+    assert (config.camera, config.hold, config.roi) == ("csi://1", 3, "0,0,1,1")
+    assert "# the gate" in (tmp_path / "config.toml").read_text()
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    (tmp_path / "config.toml").write_text("hold = 1\nport = 1\ncamera = 1")
+    monkeypatch.setenv("EDGE_FSDIL_HOLD", "2")
+    monkeypatch.setenv("EDGE_FSDIL_PORT", "2")
+    config = read_config(tmp_path, hold=3)
+    assert (config.hold, config.port, config.camera) == (3, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (b"camrea = 0", "camrea"),
+        (b"hold = -1", "hold"),
+        ("hold = 1".encode("utf-16"), "UTF-8"),
+        (b'mqtt = "mqtt://me:s3cret@x', "line 1"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, text, named):
+    (tmp_path / "config.toml").write_bytes(text)
+    with pytest.raises(EdgeFsdilError, match=named) as refusal:
+        read_config(tmp_path)
+    assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("names", "named"),
+    [
+        (["Open", "shut", "open "], "'open' is given twice"),
+        (["a", "夜" * 60], "夜' is too long for the text tower"),
+        (["a"], "2 to 1000"),
+    ],
+)
+def test_a_wrong_class_is_named(tmp_path, tiny_clip, names, named):
+    with pytest.raises(EdgeFsdilError, match=named):
+        Classifier.create(tmp_path / "home", names, tiny_clip)
+    assert not (tmp_path / "home").exists()
+
+
+def test_past_the_limits_it_refuses_within_little_memory_and_time(home, tmp_path, spawn):
+    Image.new("L", (1, 1)).save(png := io.BytesIO(), "PNG")
+    header = b"IHDR" + struct.pack(">IIBBBBB", 12_000, 12_000, 8, 6, 0, 0, 0)
+    (tmp_path / "huge.png").write_bytes(
+        png.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + png.getvalue()[33:]
+    )
+    (tmp_path / "classes.txt").write_text("\n".join(map(str, range(100_000))))
+    layout = json.dumps(
+        {"__metadata__": {"format": "1"}, "x": {"dtype": "F32", "shape": [1 << 29], "data_offsets": [0, 1 << 31]}}
+    ).encode()
+    (tmp_path / "huge.fsdil").write_bytes(struct.pack("<Q", len(layout)) + layout)
+    os.truncate(tmp_path / "huge.fsdil", 8 + len(layout) + (1 << 31))
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (600 << 20,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+
+    for command, cause in {
+        ("infer", tmp_path / "huge.png", "--home", home): "120 megapixels",
+        ("init", "--classes-file", tmp_path / "classes.txt", "--home", tmp_path / "new"): "2 to 1000 classes",
+        ("load", tmp_path / "huge.fsdil", "--home", home): "at most 1 GB",
+        ("learn", "--domain", "x", "--shots", 10**9, "--home", home): "at most 64",
+    }.items():
+        process = spawn(*command, preexec_fn=cap, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+        assert cause in process.communicate()[1] and process.returncode == 1, command
+
+
+def test_ten_times_the_pictures_take_score_no_more_memory(home):
+    def peak(count):
+        tracemalloc.start()
+        assert classifier.score({"red": (picture("red", seed=seed) for seed in range(count))}).images == count
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    classifier = Classifier(home)
+    classifier.score(shots("day", 1))
+    assert peak(400) < 1.5 * peak(40)

@@ -1,0 +1,312 @@
+"""Nothing is lost: not to a power cut, a full disk, a race, damage or the years."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.api.versions import previous_version
+from edge_fsdil.core.version import Origin
+from edge_fsdil.learning.label_set import child_of
+from edge_fsdil.store import files
+from edge_fsdil.store.home import KEPT_VERSIONS, Home
+from edge_fsdil.store.version_file import encode_version, read_version
+from pictures import contents, picture, shots
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def add_child(home):
+    return home.add(child_of(home.active(), "test"))[0].number
+
+
+def killed_at(line, work):
+    """Run `work` in a child that gets SIGKILL at the store's `line`-th executed line; False if it got through."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking beside other threads
+        child = os.fork()
+    if child == 0:
+        lines = itertools.count(1)
+
+        def trace(frame, event, argument):
+            if not frame.f_code.co_filename.endswith(("store/files.py", "store/home.py")):
+                return None
+            if event == "line" and next(lines) == line:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return trace
+
+        try:
+            sys.settrace(trace)
+            work()
+        finally:
+            os._exit(0)
+    return os.WIFSIGNALED(os.waitpid(child, 0)[1])
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_kill_9_at_every_line_of_a_write(home, tmp_path, is_first):
+    version, seen = Home(home).active(), set()
+    for line in itertools.count(1):
+        copy = Home(tmp_path / "copy" if is_first else shutil.copytree(home, tmp_path / "copy"))
+        was_killed = killed_at(line, lambda copy=copy: copy.start(version) if is_first else add_child(copy))
+        seen.add(copy.active().number if copy.exists() else None)
+        if not copy.exists():
+            copy.start(version)
+        assert add_child(copy) == copy.active().number, "a stale lock or leftover blocks the next write"
+        assert not list(copy.path.rglob(".partial*"))
+        shutil.rmtree(copy.path)
+        if not was_killed:
+            break
+    assert line > 40 and seen == ({None, 1} if is_first else {1, 2})
+
+
+def test_the_version_and_its_folder_are_synced_before_the_pointer_moves(home, monkeypatch):
+    events, replace_file = [], Path.replace
+    monkeypatch.setattr(files, "sync", lambda path: events.append(f"sync {'file' if path.is_file() else path.name}"))
+    monkeypatch.setattr(
+        Path, "replace", lambda self, target: events.append(f"move {target.name}") or replace_file(self, target)
+    )
+    add_child(Home(home))
+    assert events == [
+        "sync file",
+        "move 000002.safetensors",
+        "sync versions",
+        "sync file",
+        "move active.json",
+        "sync home",
+    ]
+
+
+@pytest.mark.parametrize("failing_write", [1, 2])
+def test_a_full_disk(home, monkeypatch, failing_write):
+    writes, write = itertools.count(1), Path.write_bytes
+
+    def fill_up(path, content):
+        if next(writes) < failing_write:
+            return write(path, content)
+        write(path, content[:10])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(EdgeFsdilError, match=r"No space left.*Free some space"):
+        Classifier(home).learn("night", shots("night", 2), method="lda")
+    assert Classifier(home).status().version == 1 and not list(home.rglob(".partial*"))
+
+
+def test_a_read_only_home_classifies_and_refuses_to_learn_before_training(home, monkeypatch):
+    """Permissions do not bind root, so the file system's refusal is played here."""
+    open_file, before = os.open, contents(home)
+
+    def read_only(path, flags, *rest, **options):
+        if str(path).startswith(str(home)) and flags & (os.O_WRONLY | os.O_RDWR):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return open_file(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", read_only)
+    assert Classifier(home).predict(picture("red")).label == "red"
+    with pytest.raises(EdgeFsdilError, match="Read-only"):
+        Classifier(home).learn("night", shots("night", 2), progress=lambda *_: pytest.fail("it began"))
+    assert contents(home) == before
+
+
+@pytest.mark.parametrize("rival", ["learn", "rollback"])
+def test_a_learn_that_was_overtaken_is_stored_but_not_activated(home, rival):
+    pending = [
+        lambda: (
+            Classifier(home).rollback()
+            if rival == "rollback"
+            else Classifier(home).learn("fog", shots("night", 2), method="lda")
+        )
+    ]
+    result = Classifier(home).learn(
+        "night", shots("night", 2), method="lda", force=True, progress=lambda *_: pending and pending.pop()()
+    )
+    assert not result.activated and "no longer the active" in result.objections[-1]
+    assert Classifier(home).status().domains == ([] if rival == "rollback" else ["day", "fog"])
+    assert Classifier(home).rollback(result.version).domains == ["day", "night"]
+
+
+def test_processes_that_write_at_once_lose_no_version(home, spawn):
+    writers = [spawn("classes", "rename", name, name.upper(), "--home", home) for name in ("red", "green", "blue")]
+    codes = [writer.wait() for writer in writers]
+    assert Home(home).numbers() == [0, 1, 2, 3, 4]
+    assert [name.isupper() for name in Home(home).active().class_names] == [code == 0 for code in codes]
+
+
+def test_the_clock_orders_nothing(home):
+    store = Home(home)
+    for created in ("2099-01-01T00:00:00+00:00", "1970-01-01T00:00:00+00:00"):
+        number = store.add(replace(child_of(store.active(), ""), origin=Origin("test", created)))[0].number
+    os.utime(store.version_path(number), (0, 0))
+    assert Classifier(home).status().version == 3 and Classifier(home).rollback().version == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+        lambda data: data[: len(data) // 2],
+        lambda data: b"",
+        lambda data: data.replace(b"green", b"greed"),
+    ],
+)
+def test_a_damaged_newest_version_is_reported_and_the_last_good_one_runs(home, run, folders, damage):
+    path = Home(home).version_path(add_child(Home(home)))
+    path.write_bytes(damage(path.read_bytes()))
+    outcome = run("infer", folders / "day/test/red/0.png", "--home", home, "--json")
+    assert (outcome.json["version"], outcome.json["label"]) == (1, "red") and "Version 2 is damaged" in outcome.err
+    assert run("status", "--home", home, "--json").json["damaged_version"] == 2
+    assert [row["damaged"] for row in run("history", "--home", home, "--json").json["versions"]] == [False, False, True]
+    assert Classifier(home).learn("night", shots("night", 2), method="lda").activated
+
+
+def test_a_damaged_pointer_loses_nothing(home):
+    (home / "active.json").write_bytes(b"\0" * 30)
+    assert Classifier(home).status().version == 1 and Classifier(home).rollback().version == 0
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("status",),
+        ("rollback",),
+        ("roi", "clear"),
+        ("classes", "remove", "red"),
+        ("load", FIXTURE / "versions/000001.safetensors"),
+    ],
+)
+def test_a_home_from_a_newer_format_is_refused_by_name_and_untouched(home, run, command):
+    (home / "active.json").write_text('{"format": 2, "something": "else"}')
+    before = contents(home)
+    assert "format 2" in run(*command, "--home", home, expect=1).err
+    assert contents(home) == before
+
+
+def test_a_year_of_daily_learning_stays_bounded(home):
+    classifier, sizes = Classifier(home), []
+    for day in range(365):
+        classifier.learn(f"day {day}", shots("day", 2, first_seed=2 * day), method="lda", force=True)
+        sizes.append(sum(path.stat().st_size for path in home.rglob("*.safetensors")))
+    assert sizes[-1] < 1.5 * sizes[60] and len(classifier.status().domains) == 366
+    for _ in range(KEPT_VERSIONS):
+        classifier.rollback()
+    assert classifier.status().version == 366 - KEPT_VERSIONS
+
+
+class Operations(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        self.home = Home(self.folder.name)
+        self.home.start(read_version(FIXTURE / "versions/000000.safetensors"))
+        self.active, self.parents = 0, {0: None}
+
+    @rule(count=st.integers(1, 8), activate=st.booleans())
+    def learn(self, count, activate):
+        for _ in range(count):
+            way_back = self.home.pointer().way_back[: KEPT_VERSIONS - 1]
+            number = self.home.add(child_of(self.home.active(), "test"), activate)[0].number
+            assert number not in self.parents and set(way_back) <= set(self.home.numbers())
+            self.parents[number] = self.active
+            self.active = number if activate else self.active
+
+    @rule()
+    def go_back(self):
+        if self.parents[self.active] in self.home.numbers():
+            self.home.activate(lambda: previous_version(self.home))
+            self.active = self.parents[self.active]
+
+    @rule(choice=st.integers(0, 100))
+    def jump(self, choice):
+        self.active = self.home.numbers()[choice % len(self.home.numbers())]
+        self.home.activate(lambda: self.active)
+
+    @invariant()
+    def opens_on_the_right_version_and_stays_small(self):
+        assert self.home.active().number == self.active
+        assert len(self.home.numbers()) <= 2 * KEPT_VERSIONS + 2
+
+    def teardown(self):
+        self.folder.cleanup()
+
+
+TestOperations = Operations.TestCase
+TestOperations.settings = settings(
+    max_examples=12, stateful_step_count=12, deadline=None, derandomize=True, database=None
+)
+
+
+def test_the_format_1_home_opens_whole(tmp_path, monkeypatch):
+    """Every later release must pass this without the fixture being rewritten."""
+    home = shutil.copytree(FIXTURE, tmp_path / "home")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    Classifier.load(tmp_path / "from file", FIXTURE / "saved.fsdil")  # also brings the backbone
+    classifier = Classifier(home)
+    status = classifier.status()
+    assert (status.version, status.classes, status.domains, status.roi) == (
+        3,
+        ["red", "green", "夜/#"],
+        ["day", "night"],
+        [0, 0, 1, 0.9],
+    )
+    assert [(info.version, info.action, info.damaged) for info in classifier.history()] == [
+        (0, "init", False),
+        (1, "learn", False),
+        (2, "learn", False),
+        (3, "rename class", False),
+    ]
+    expected = msgspec.json.decode((FIXTURE / "expected.json").read_bytes())
+    assert classifier.predict(FIXTURE / "probe.png").probabilities == pytest.approx(expected, abs=1e-3)
+    assert classifier.learn("dusk", shots("night", 2, ["red", "green"]), epochs=1, force=True).activated
+
+
+def test_save_and_load_move_a_version_and_can_be_undone(home, tmp_path, run):
+    classifier, file = Classifier(home), tmp_path / "gate.fsdil"
+    classifier.set_region("0,0,1,0.9")
+    classifier.learn("night", shots("night", 2), epochs=1)
+    run("save", file, "--home", home)
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert run("load", file, "--home", tmp_path / "other", "--json").json["roi"] == [0, 0, 1, 0.9]
+    assert Classifier(tmp_path / "other").predict(picture("red")) == classifier.predict(picture("red"))
+    classifier.rollback(1)
+    assert run("load", file, "--home", home, "--json").json["version"] == 3
+    assert classifier.rollback().version == 1
+
+
+def test_a_backup_rescues_a_home_with_no_good_version(home, tmp_path):
+    Classifier(home).save(tmp_path / "backup")
+    for path in (home / "versions").iterdir():
+        path.write_bytes(b"")
+    assert Classifier.load(home, tmp_path / "backup").predict(picture("red")).label == "red"
+
+
+def test_load_refuses_what_does_not_fit(home, tmp_path):
+    version, file = Home(home).active(), tmp_path / "file"
+    tensors = {"x": np.zeros(1, np.float32)}
+    cases = {
+        "do not fit": encode_version(replace(version, head=replace(version.head, bias=version.head.bias[1:]))),
+        "other weights": (FIXTURE / "saved.fsdil").read_bytes(),
+        r"backbone in .* is damaged": encode_version(version, tensors),
+        "format 7": safetensors.numpy.save(tensors, {"format": "7"}),
+    }
+    before = contents(home)
+    for cause, content in cases.items():
+        file.write_bytes(content)
+        with pytest.raises(EdgeFsdilError, match=cause):
+            Classifier.load(home, file)
+    assert contents(home) == before

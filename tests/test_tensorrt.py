@@ -1,0 +1,194 @@
+"""Without a GPU: TensorRT-RTX's real builder, the real bindings' names, and our calls against a strict double."""
+
+import inspect
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+
+import backbones
+from doubles import fake_tensorrt
+from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.core.prompts import prompt_inputs
+from edge_fsdil.engines import cache, hardware, selection
+from edge_fsdil.engines.build import build
+from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.interface import Choice, Recipe
+from edge_fsdil.engines.tensorrt_build import build_engine
+from edge_fsdil.model.backbones import load_weights, obtain_backbone
+from edge_fsdil.model.onnx_files import write_tower
+from pictures import CLASSES, picture, shots
+from test_towers import KINDS
+
+ORIN = load_device_config("orin-nano")
+WEAK_TYPING = {
+    "BuilderFlag.FP16",
+    "BuilderFlag.OBEY_PRECISION_CONSTRAINTS",
+    "ILayer.precision",
+    "ILayer.set_output_type",
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "purpose"),
+    [("clip", precision, purpose) for precision in ("fp32", "fp16") for purpose in ("export", "learning")]
+    + [(kind, "fp16", "learning") for kind in KINDS if kind != "clip"],
+)
+def test_the_real_builder_builds_every_kind_of_graph(tmp_path, kind, precision, purpose):
+    pytest.importorskip("tensorrt_rtx_libs", reason="TensorRT-RTX has wheels only for x86-64")
+    import tensorrt_rtx_bindings
+
+    backbone = obtain_backbone(str(KINDS[kind](tmp_path / "backbone")))
+    recipe = Recipe(backbone, Choice("tensorrt", precision, "cuda"), purpose, ORIN)
+    for tower in recipe.towers if kind == "clip" else ["image"]:
+        for graph in write_tower(tmp_path, backbone, load_weights(backbone), tower, precision, recipe.has_gradients):
+            build_engine(tensorrt_rtx_bindings, recipe, graph, tmp_path / "timings")
+            assert graph.with_suffix(".engine").stat().st_size > 10_000
+
+
+def public_names(namespace):
+    return [name for name in getattr(namespace, "__members__", None) or vars(namespace) if not name.startswith("_")]
+
+
+@pytest.mark.parametrize("release", ["10.3", "11"])
+def test_the_doubles_names_are_the_real_bindings_names(release):
+    folder = Path(sys.prefix, "tensorrt-bindings", release)
+    if not (folder / "ready").exists():
+        pytest.skip("tools/tensorrt_bindings.sh has not installed the bindings, which exist only for Linux on x86-64")
+    kinds = {
+        name: kind
+        for name, kind in vars(fake_tensorrt).items()
+        if inspect.isclass(kind) and name not in ("cuda", "SimpleNamespace")
+    }
+    names = ["float32", *(f"{name}.{member}" for name, kind in kinds.items() for member in public_names(kind))]
+    check = (
+        "import json, operator, sys, tensorrt_bindings as trt\n"
+        "assert 'ignore_mismatch: bool' in trt.IBuilderConfig.set_timing_cache.__doc__\n"
+        "def exists(name):\n"
+        "    try: return operator.attrgetter(name)(trt) is not None\n"
+        "    except AttributeError: return False\n"
+        "print(json.dumps([name for name in sys.argv[1:] if not exists(name)]))"
+    )
+    missing = subprocess.check_output(
+        [sys.executable, "-c", check, *names],
+        env=os.environ | dict.fromkeys(("PYTHONPATH", "LD_LIBRARY_PATH"), str(folder)),
+    )
+    assert len(names) > 50 and set(json.loads(missing)) == (WEAK_TYPING if release == "11" else set())
+
+
+def test_the_doubles_cuda_names_are_the_real_runtimes():
+    real = pytest.importorskip("cuda.bindings.runtime")
+    for name in public_names(fake_tensorrt.cuda):
+        ours, theirs = getattr(fake_tensorrt.cuda, name), getattr(real, name)
+        assert all(hasattr(theirs, member) for member in getattr(ours, "__members__", ()))
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    """The double, as TensorRT 11. Builds happen in this process, where it is."""
+
+    def build_here(recipe, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if recipe.choice.engine != "tensorrt" and recipe.choice.device == "cuda":
+            raise EdgeFsdilError("The double is only TensorRT.", "Go on.")
+        verdict = build(recipe, load_weights(recipe.backbone), folder)
+        (folder / cache.VERDICT_FILE).write_bytes(msgspec.json.encode(verdict))
+        return verdict
+
+    fake_tensorrt.reset()
+    monkeypatch.setattr(fake_tensorrt, "__version__", "11.4.0", raising=False)
+    monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", fake_tensorrt.cuda)
+    monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("Double", "8.7", 8, 12060))
+    monkeypatch.setattr(cache, "_build", build_here)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return fake_tensorrt.seen
+
+
+@pytest.mark.parametrize("release", ["10.3.0", "11.4.0"])
+def test_it_learns_infers_and_exports_through_tensorrt(gpu, tmp_path, tiny_clip, release):
+    fake_tensorrt.__version__ = release
+    classifier = Classifier.create(
+        tmp_path / "home", CLASSES, tiny_clip, engine="auto", precision="auto", device_config="orin-nano"
+    )
+    result = classifier.learn("day", shots("day", 3), epochs=3, batch=6)
+    assert (result.engine, result.precision, result.activated) == ("tensorrt", "fp16", True)
+    assert classifier.predict(picture("blue", seed=9)).label == "blue" and gpu.launches > 10
+    classifier.export(tmp_path / "out", "tensorrt")
+    assert (tmp_path / "out/image.engine").exists()
+
+    is_old = release == "10.3.0"
+    for network, config in gpu.builds:
+        assert config._workspace == ORIN.workspace_mb << 20 and network._is_strong != is_old
+        assert {flag.name for flag in config._flags} == ({"FP16", "OBEY_PRECISION_CONSTRAINTS"} if is_old else set())
+        norms = [layer for layer in network._layers if "LayerNormalization" in layer.name]
+        assert all(layer.precision == (fake_tensorrt.float32 if is_old else None) for layer in norms)
+    assert [config._timings for _, config in gpu.builds[:2]] == [b"", b"timings"]
+
+
+@pytest.mark.parametrize("can_capture", [True, False])
+def test_new_prompts_go_into_the_same_buffers(gpu, tiny_dino, can_capture):
+    gpu.fails_to_capture = not can_capture
+    engine = selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32").image
+    image, (first, second) = np.zeros((1, 32, 32, 3), np.uint8), np.random.default_rng(0).normal(size=(2, 3, 4, 32))
+    before, allocations = engine.embed({"image": image, **prompt_inputs(first, 3, 1)}), gpu.allocations
+    other, again = (engine.embed({"image": image, **prompt_inputs(tokens, 3, 1)}) for tokens in (second, first))
+    assert np.array_equal(before, again) and not np.allclose(before, other)
+    assert gpu.allocations == allocations and bool(gpu.launches) == can_capture
+
+
+def test_a_wrong_fp16_engine_steps_down_says_why_and_is_not_built_again(gpu, tiny_dino, notices):
+    gpu.spoils_fp16 = True
+    for _ in range(2):
+        notices.clear()
+        towers = selection.select(obtain_backbone(tiny_dino), "inference", ORIN)
+        assert str(towers.recipe.choice) == "tensorrt fp32 on cuda" and towers.verdict.embedding_cosine > 0.9999
+        assert "Not using tensorrt fp16 on cuda: its embeddings match PyTorch's to a cosine of -1" in notices.text
+    assert len(gpu.builds) == 2
+
+
+def test_a_failed_build_names_memory_and_steps_down_to_the_next_engine(gpu, tiny_dino, notices):
+    gpu.fails_to_build = True
+    assert (
+        str(selection.select(obtain_backbone(tiny_dino), "inference", ORIN, precision="fp32").recipe.choice)
+        == "onnxruntime fp32 on cpu"
+    )
+    assert "lack of memory" in notices.text
+    with pytest.raises(EdgeFsdilError, match="lack of memory"):
+        selection.select(obtain_backbone(tiny_dino), "inference", ORIN, engine="tensorrt")
+
+
+def test_an_engine_is_rebuilt_for_another_release_or_gpu_or_if_it_no_longer_loads(gpu, tiny_dino, monkeypatch):
+    def builds_after_opening():
+        selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32")
+        return len(gpu.builds)
+
+    assert builds_after_opening() == builds_after_opening() == 1
+    fake_tensorrt.__version__ = "11.4.1"
+    assert builds_after_opening() == 2
+    monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("Double", "8.7", 16, 12060))
+    assert builds_after_opening() == 3
+    load, refusals = fake_tensorrt.Runtime.deserialize_cuda_engine, [b""]
+    monkeypatch.setattr(
+        fake_tensorrt.Runtime,
+        "deserialize_cuda_engine",
+        lambda self, content: load(self, refusals.pop() if refusals else content),
+    )
+    assert builds_after_opening() == 4
+
+
+@pytest.mark.skipif(hardware.gpu() is None, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("purpose", ["inference", "learning"])
+@pytest.mark.parametrize("choice", [choice for choice in selection.CHOICES if choice.device == "cuda"], ids=str)
+def test_each_engine_on_a_real_gpu(tmp_path, choice, purpose):
+    try:
+        selection.require_library(choice)
+    except EdgeFsdilError as missing:
+        pytest.skip(missing.cause)
+    backbone = obtain_backbone(str(backbones.save_clip(tmp_path)))
+    assert cache.verdict_for(Recipe(backbone, choice, purpose, load_device_config())).failure is None
