@@ -62,7 +62,7 @@ def test_tasks_add_classes(tmp_path, run, tiny_dino):
         "--json",
     ).json
     assert results["stages"] == ["task 1", "task 2"] and results["methods"]["lda"]["matrix"] == [[100], [100, 100]]
-    assert results["methods"]["finetune"]["forgetting"] > 0 and len(results["methods"]["vprompt"]["runs"]) == 2
+    assert results["methods"]["pgo-lda"]["final"] == 100 and len(results["methods"]["vprompt"]["runs"]) == 2
 
 
 def test_an_interrupted_run_resumes_and_other_settings_do_not(folders, run, tiny_dino, tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ class PgoBen:
             theta, average_shares(schedule.steps, settings) if self.has_teacher else [1.0] * schedule.steps
         )
         for step, (view, indices) in enumerate(schedule):
-            direction = self.direction(self._gradients(view, indices))
+            direction = self._clipped(self.direction(self._gradients(view, indices)))
             with torch.no_grad():  # SGD with momentum; torch.optim would import the compiler, which takes seconds
                 for name, tensor in theta.items():
                     velocities[name].mul_(settings.momentum).add_(direction[name]).add_(
@@ -79,6 +79,14 @@ class PgoBen:
             return gradients[0]
         task, knowledge = gradients
         return {name: project(task[name], knowledge[name]) for name in task}
+
+    def _clipped(self, direction: Parameters) -> Parameters:
+        """Now and then a token's gradient is tens of times its usual length, and one such step can ruin a run."""
+        for name, tokens in self.model.parameters.items():
+            longest = self.settings.clip * float(tokens.detach().norm())
+            if name.startswith(("vision.", "text.")) and 0 < longest < (length := float(direction[name].norm())):
+                direction[name] = direction[name] * (longest / length)
+        return direction
 
     def _previous_model(self) -> PromptModel:
         """The parent's prompts, if it has any, with a row for each class that appears for the first time."""

@@ -27,6 +27,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # PGO-BEn
     momentum: Share = 0.9
     weight_decay: Weight = 5e-4
+    clip: Weight = 1.0
     depth: Count = 9
     direction: Literal["vision-to-text", "text-to-vision", "none"] = "vision-to-text"
     start: Literal["neutral", "random"] = "neutral"

@@ -69,8 +69,8 @@ class Evaluation:
         if unknown := set(plan.methods) - set(METHOD_NAMES):
             raise EdgeFsdilError(f"Unknown method {unknown.pop()!r}.", f"Choose from {', '.join(METHOD_NAMES)}.")
         self._protocol, self._plan, self._folder = protocol, plan, folder
-        self._first = first_version(protocol.classes_of(protocol.stages[0]), plan.backbone, plan.image_size)
-        backbone = self._first.backbone
+        self.first = first_version(protocol.classes_of(protocol.stages[0]), plan.backbone, plan.image_size)
+        backbone = self.first.backbone
         if "zero-shot" in plan.methods and not backbone.has_text:
             raise EdgeFsdilError(
                 f"{backbone.name} has no text tower, so it has no zero-shot.", "Leave that method out."
@@ -81,8 +81,8 @@ class Evaluation:
         self._context = (
             f"{backbone.sha256} {backbone.image_size} {config.engine} {config.precision} {self._deployed.recipe.choice}"
         )
-        self._reuse = Reuse(self._deployed.image.embed, folder, self._context)
-        self._bench = Workbench(backbone, device, self._reuse.embed, config.engine, config.precision, progress)
+        self.reuse = Reuse(self._deployed.image.embed, folder, self._context)
+        self.bench = Workbench(backbone, device, self.reuse.embed, config.engine, config.precision, progress)
         self._data = _fingerprint(protocol)
 
     def report(self) -> dict[str, Any]:
@@ -95,11 +95,11 @@ class Evaluation:
             for shots in plan.shots
         }
         return {
-            "backbone": self._first.backbone.name,
-            "image_size": self._first.backbone.image_size,
+            "backbone": self.first.backbone.name,
+            "image_size": self.first.backbone.image_size,
             "engine": self._deployed.recipe.choice.engine,
             "precision": self._deployed.recipe.choice.precision,
-            "learning_engine": str(self._bench.choice) if self._bench.choice else None,
+            "learning_engine": str(self.bench.choice) if self.bench.choice else None,
             "stages": [stage.name for stage in self._protocol.stages],
             "seeds": plan.seeds,
             "settings": msgspec.structs.asdict(plan.settings),
@@ -131,19 +131,19 @@ class Evaluation:
             version = read_version(path)
             run = msgspec.convert(version.origin.settings, Run)
         except DamagedError:
-            version, run = self._first, Run()
+            version, run = self.first, Run()
         for index in range(len(run.matrix), len(stages)):
-            started, saved = time.perf_counter(), self._reuse.saved_seconds
-            version = self._learn(
+            started, saved = time.perf_counter(), self.reuse.saved_seconds
+            version = self.learn_stage(
                 version,
                 name,
                 index,
                 self._plan.base_shots if index == 0 and not self._protocol.adds_classes else shots,
                 settings,
             )
-            run.seconds += time.perf_counter() - started + self._reuse.saved_seconds - saved
+            run.seconds += time.perf_counter() - started + self.reuse.saved_seconds - saved
             run.objections += version.origin.objections
-            run.matrix.append([self._accuracy(version, stage) for stage in stages[: index + 1]])
+            run.matrix.append([self.accuracy(version, stage) for stage in stages[: index + 1]])
             log.info(
                 "%s, seed %d, after %s: %s",
                 name,
@@ -155,7 +155,7 @@ class Evaluation:
             write_atomically(path, encode_version(replace(version, origin=origin)))
         return run
 
-    def _learn(self, version: Version, name: str, index: int, shots: int | None, settings: Settings) -> Version:
+    def learn_stage(self, version: Version, name: str, index: int, shots: int | None, settings: Settings) -> Version:
         stage = self._protocol.stages[index]
         added = self._protocol.classes_of(stage) if index else []
         if name == "zero-shot":
@@ -169,10 +169,10 @@ class Evaluation:
             return version
         lesson = Lesson(version, choose_shots(stage.train, shots, settings.seed)[0])
         domain = "all" if self._protocol.adds_classes else stage.name
-        return learn(version, domain, lesson, self._method(name), settings, self._bench)
+        return learn(version, domain, lesson, self._method(name), settings, self.bench)
 
     def _method(self, name: str) -> Method:
-        training = self._reuse.training
+        training = self.reuse.training
         if name in ("pgo-lda", "pgo-ben"):
             return replace(METHODS[name], train=training(PgoBen))
         comparisons = {
@@ -186,10 +186,10 @@ class Evaluation:
         }
         return METHODS.get(name) or Method(name, comparisons[name])
 
-    def _accuracy(self, version: Version, stage: Stage) -> float:
+    def accuracy(self, version: Version, stage: Stage) -> float:
         count = sum(map(len, stage.test.values()))
         hits, totals = count_hits(
-            version, self._reuse.embed, stage.test, advance=lambda done: self._bench.progress("Testing", done, count)
+            version, self.reuse.embed, stage.test, advance=lambda done: self.bench.progress("Testing", done, count)
         )
         return round(100 * int(hits.sum()) / max(int(totals.sum()), 1), 2)
 

@@ -28,7 +28,9 @@ _TRAIN_SHARE = 0.8  # where a dataset has no split of its own
 
 def _domains(stages: list[Stage], aa: float, fa: float, zero_shot: float) -> Protocol:
     published = {"pgo-ben": {"aa": aa, "fa": fa}, "zero-shot": {"aa": zero_shot}}
-    return Protocol(stages, settings={"epochs": 20, "zero_shot_teacher": False, "start": "random"}, published=published)
+    return Protocol(
+        stages, settings={"epochs": 20, "zero_shot_teacher": False, "start": "random", "clip": 0}, published=published
+    )
 
 
 def _classes(stages: list[Stage], epochs: int, rate: float, **published: tuple[float, float]) -> Protocol:

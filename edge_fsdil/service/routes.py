@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -82,6 +83,11 @@ def create_app(station: Station, metrics: Metrics, fleet: Fleet | None) -> FastA
     @app.exception_handler(EdgeFsdilError)
     def explain(request: Request, error: EdgeFsdilError) -> Response:
         return refusal({NotFoundError: 404, BusyError: 409}.get(type(error), 400), error.cause, error.next_step)
+
+    @app.exception_handler(RequestValidationError)
+    def explain_body(request: Request, error: RequestValidationError) -> Response:
+        faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+        return refusal(422, f"The request is not as expected: {faults!a}.", "/openapi.json describes each route.")
 
     @app.get("/health")
     async def health(response: Response) -> dict[str, str]:
