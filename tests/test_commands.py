@@ -291,7 +291,10 @@ def test_an_export_runs_without_this_package(tmp_path, request, run, folders, ba
     classifier.learn("day", folders / "day/train", method=method, epochs=2, force=True)
     run("export", "--out", tmp_path / "model", "--home", classifier.home)
     file = folders / "night/test/green/0.png"
-    without = "import runpy, sys; sys.modules.update(edge_fsdil=None, torch=None); sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    without = (
+        "import runpy, sys; sys.modules.update(edge_fsdil=None, torch=None); sys.argv.pop(0); "
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
     found = json.loads(
         subprocess.check_output([sys.executable, "-c", without, tmp_path / "model/classify.py", file], cwd=tmp_path)
     )

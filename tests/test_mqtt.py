@@ -71,7 +71,10 @@ def test_the_state_is_retained_through_lost_cameras_brokers_and_power(home, spaw
 
 def test_credentials_and_tls(home, spawn, camera, tmp_path, run):
     key, certificate, passwords = (tmp_path / name for name in ("key.pem", "certificate.pem", "passwords"))
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test -addext "
+        "subjectAltName=IP:127.0.0.1"
+    )
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     subprocess.run(["mosquitto_passwd", "-b", "-c", passwords, "gate", "hunter2/@#"], check=True, capture_output=True)
 

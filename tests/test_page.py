@@ -66,7 +66,7 @@ def test_capture_learn_swap_and_roll_back(browser, screen, home, spawn, camera, 
     page.screenshot(path=Path(os.environ.get("SCREENSHOTS", tmp_path), f"{screen}.png"), full_page=True)
     assert page.evaluate("document.documentElement.scrollWidth") <= SCREENS[screen]["viewport"]["width"]
 
-    page.get_by_label("Conditions").fill("<i>night</i>")
+    page.get_by_label("Domain").fill("<i>night</i>")
     page.get_by_role("button", name="Learn").click()
     expect(page.locator("#progress")).to_be_visible()
     expect(page.locator("#outcome")).to_contain_text("Learned version 5. On 11 held-out frames")

@@ -90,7 +90,8 @@ def test_who_gets_in_and_what_they_may_send(home, spawn, camera):
 
     with socket.create_connection(("127.0.0.1", served.port)) as stalled:
         stalled.sendall(
-            b"POST /api/classify HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer sesame\r\nContent-Length: 999\r\n\r\nx"
+            b"POST /api/classify HTTP/1.1\r\nHost: localhost\r\nAuthorization: "
+            b"Bearer sesame\r\nContent-Length: 999\r\n\r\nx"
         )
         assert http.post("/api/classify", content=png(picture("red"))).json()["label"] == name
     assert "Cannot read the picture" in http.post("/api/classify", content=b"no picture").json()["error"]

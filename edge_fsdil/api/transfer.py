@@ -93,7 +93,8 @@ def _read_checked(path: Path) -> Version:
         raise EdgeFsdilError(f"Cannot read {path}: {summarize(error)}.", "Check its path.") from error
     if size > MAX_VERSION_BYTES + MAX_BACKBONE_BYTES or not path.is_file() or version_bytes(path) > MAX_VERSION_BYTES:
         raise EdgeFsdilError(
-            f"{path} is not a file of at most {MAX_VERSION_BYTES >> 30} GB, with {MAX_BACKBONE_BYTES >> 30} GB more for a backbone.",
+            f"{path} is not a file of at most {MAX_VERSION_BYTES >> 30} GB, "
+            f"with {MAX_BACKBONE_BYTES >> 30} GB more for a backbone.",
             "Give a file made by `edge-fsdil save`.",
         )
     version = read_version(path)
@@ -133,6 +134,7 @@ def _require_same_job(current: Version, version: Version, same_classes: bool) ->
         )
     if same_classes and set(map(name_key, current.class_names)) != set(map(name_key, version.class_names)):
         raise EdgeFsdilError(
-            f"That version's classes are {quoted(version.class_names)}, and this home's are {quoted(current.class_names)}.",
+            f"That version's classes are {quoted(version.class_names)}, "
+            f"and this home's are {quoted(current.class_names)}.",
             "Give this device the same classes, or use `edge-fsdil load FILE`.",
         )

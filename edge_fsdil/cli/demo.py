@@ -40,14 +40,16 @@ def demo(
             day, night = scores["day"], scores["night"]
             steps.append({"step": step, "version": day.version, "day": day.accuracy, "night": night.accuracy})
             tell(
-                f"   The running classifier, now on version {day.version}: {day.accuracy:.0f}% by day, {night.accuracy:.0f}% at night, on {day.images} new pictures each."
+                f"   The running classifier, now on version {day.version}: {day.accuracy:.0f}% by day, "
+                f"{night.accuracy:.0f}% at night, on {day.images} new pictures each."
             )
 
         for number, (light, shots, story) in enumerate(
             [("day", _DAY_SHOTS, "By day"), ("night", _NIGHT_SHOTS, "Night falls, and")], 1
         ):
             tell(
-                f"{number}. {story} its owner shows it {shots} pictures of each state: learn --domain {light} --shots {shots}"
+                f"{number}. {story} its owner shows it {shots} pictures of each state: "
+                f"learn --domain {light} --shots {shots}"
             )
             lesson = _pictures(light, range(shots))
             preview([pictures[0] for pictures in lesson.values()])
@@ -60,7 +62,8 @@ def demo(
         measure("rollback")
         files = [path for path in teacher.home.rglob("*") if path.is_file() and path.stat().st_size]
         tell(
-            f"No picture was stored. The home holds {', '.join(sorted(path.name for path in files))}: {sum(path.stat().st_size for path in files) >> 10} kB."
+            f"No picture was stored. The home holds {', '.join(sorted(path.name for path in files))}: "
+            f"{sum(path.stat().st_size for path in files) >> 10} kB."
         )
         tell("With your own camera: edge-fsdil learn --classes open,closed --domain day --camera 0")
         if as_json:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -80,7 +80,7 @@ def remember_first_camera(classifier: Classifier, address: CameraAddress) -> Non
             update_config(classifier.home, "camera", address.target)
 
 
-def _watch(classifier: Classifier, camera: str | None) -> Iterator[Reading]:
+def _watch(classifier: Classifier, camera: str | None) -> Generator[Reading, None, None]:
     address = camera_address(classifier, camera)
     with closing(Watcher(classifier, address)) as watcher:
         remember_first_camera(classifier, address)

@@ -115,7 +115,8 @@ def finish(result: LearnResult, as_json: bool) -> None:
     )
     if result.after is None:
         tell(
-            "There were no held-out pictures, so there is no accuracy before and after. `learn --check DIR` supplies some."
+            "There were no held-out pictures, so there is no accuracy before and after. "
+            "`learn --check DIR` supplies some."
         )
     else:
         before = "nothing learned" if result.before is None else f"{result.before:.1f}%"
@@ -128,7 +129,8 @@ def finish(result: LearnResult, as_json: bool) -> None:
         tell(f"Version {result.version} is active. `edge-fsdil rollback` undoes it.")
     else:
         tell(
-            f"Version {result.version} is stored but not active. Learn again, or use it anyway: `edge-fsdil rollback {result.version}`."
+            f"Version {result.version} is stored but not active. Learn again, or use it anyway: "
+            f"`edge-fsdil rollback {result.version}`."
         )
     if as_json:
         emit(result)
@@ -150,6 +152,7 @@ def _require_same_start(
     }
     if flag := next((flag for flag, conflicting in conflicts.items() if conflicting), None):
         raise EdgeFsdilError(
-            f"{flag} differs from what this home was started with: {status.backbone} at {status.image_size} px, for {', '.join(status.classes[:12])}.",
+            f"{flag} differs from what this home was started with: "
+            f"{status.backbone} at {status.image_size} px, for {', '.join(status.classes[:12])}.",
             f"Leave {flag} out, use `edge-fsdil classes`, or start another home with --home.",
         )

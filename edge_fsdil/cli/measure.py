@@ -94,7 +94,8 @@ def _show_evaluation(results: dict[str, Any]) -> None:
         return f"{summary[key]:.2f} ± {summary[f'{key}_std']:.2f}" + (f" (published: {published})" if published else "")
 
     say(
-        f"{results['backbone']} at {results['image_size']} px, {results['engine']} {results['precision']}; seeds {results['seeds']}"
+        f"{results['backbone']} at {results['image_size']} px, {results['engine']} {results['precision']}; "
+        f"seeds {results['seeds']}"
     )
     entries = [
         (shots, name, summary) for shots, methods in results["by_shots"].items() for name, summary in methods.items()
@@ -169,11 +170,8 @@ def _show_benchmark(results: dict[str, Any]) -> None:
         say("")
         table(list(results["learning"][0]), (list(row.values()) for row in results["learning"]))
     power = results["power"]
-    say(
-        f"Power: {'the sum of ' + ', '.join(power['rails']) if power['available'] else 'unavailable: ' + power['reason']}."
-    )
-    say(
-        f"Power mode: {results['power_mode'] or 'unavailable'}. Hottest zone: {results['temperature_c'] or 'unavailable'}{' °C' * bool(results['temperature_c'])}."
-    )
+    say(f"Power: {' + '.join(power['rails'])}." if power["available"] else f"Power: unavailable; {power['reason']}.")
+    say(f"Power mode: {results['power_mode'] or 'unavailable'}.")
+    say(f"Hottest zone, in °C: {results['temperature_c'] or 'unavailable'}.")
     for skipped in results["skipped"]:
         note(f"Not measured: {skipped}")

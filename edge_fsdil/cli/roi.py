@@ -37,7 +37,8 @@ def _change(classifier: Classifier, region: str | None, as_json: bool) -> None:
     before, after = classifier.status(), classifier.set_region(region)
     if after.roi != before.roi:
         note(
-            "Warning: what was learned through another region does not carry over. Run `edge-fsdil learn` again for each domain."
+            "Warning: what was learned through another region does not carry over. "
+            "Run `edge-fsdil learn` again for each domain."
         )
     _show(after, as_json)
 

@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -51,7 +51,7 @@ def serve(
 ) -> None:
     """`infer` with a web page, an HTTP API and MQTT. Prints each change of state."""
     flags = options.engine_flags(engine, precision, device_config)
-    site = {
+    site: dict[str, Any] = {
         "host": host,
         "port": port,
         "token": token,
@@ -59,7 +59,7 @@ def serve(
         "skip_unchanged": skip_unchanged,
         "unsure_frames": unsure_frames,
     }
-    sharing = {"mqtt": mqtt, "mqtt_ca": mqtt_ca, "name": name, "fleet": fleet, "adopt": adopt or None}
+    sharing: dict[str, Any] = {"mqtt": mqtt, "mqtt_ca": mqtt_ca, "name": name, "fleet": fleet, "adopt": adopt or None}
     classifier = Classifier(home, **flags, **site, **sharing)
     from edge_fsdil.service.journal import Journal
     from edge_fsdil.service.server import run_service

@@ -40,7 +40,7 @@ class Buffer:
 
     def view(self, shape: tuple[int, ...], dtype: Any) -> Array:
         memory = (ctypes.c_char * self.size).from_address(self.host)
-        return np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype, math.prod(shape)).reshape(shape)
 
 
 class Stream:

@@ -62,7 +62,8 @@ def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", pre
         ]
     if not chosen:
         raise EdgeFsdilError(
-            f"--engine {engine} with --precision {precision} cannot run {'on this GPU' if has_gpu else 'without a GPU'}.",
+            f"--engine {engine} with --precision {precision} cannot run "
+            f"{'on this GPU' if has_gpu else 'without a GPU'}.",
             "Leave both on auto: tensorrt and fp16 need a GPU, int8 is onnxruntime's, and bf16 is torch's.",
         )
     return chosen

@@ -59,7 +59,7 @@ def class_entries(backbone: Backbone, names: list[str], first_id: int) -> tuple[
     from edge_fsdil.model.from_open_clip import TEXT_PREFIX, tokenize
 
     texts = [f"{TEXT_PREFIX} {name.replace('_', ' ')}." for name in names]
-    entries = []
+    entries: list[ClassEntry] = []
     for name, text, tokens in zip(names, texts, tokenize(tower, texts), strict=True):
         if len(tower.prefix_tokens) + len(tokens) > tower.context_length:
             raise EdgeFsdilError(

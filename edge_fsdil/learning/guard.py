@@ -14,6 +14,7 @@ from edge_fsdil.learning.lesson import Lesson
 
 NOT_FINITE = "Learning gave values that are not finite. Try --precision fp32, or a lower learning_rate."
 _MOST_NAMED = 5
+_LEAST_EVIDENCE, _EVIDENCE_PER_LOG_PAIRS = 1.0, 0.17  # in standard errors; more pairs give chance more tries
 _SAME_PICTURE_LEVELS = 3  # of 255, in the mean of any 8 × 8 block: noise and compression, but no object
 _SAME_PICTURE_COSINE = 0.98
 _MOST_COMPARED = 512
@@ -42,7 +43,7 @@ def swapped_labels(parent: Version, labels: Array, embeddings: Array) -> list[st
         [parent.head.weight[parent.head.class_ids == class_id].mean(axis=0) for class_id in class_ids[shown]]
     )
     views = [rows - rows.mean(axis=0) for rows in (effects, taught)]
-    probes = sum(rows / (np.linalg.norm(rows) + 1e-12) for rows in views).T  # [embedding, classes]
+    probes = np.sum([rows / (np.linalg.norm(rows) + 1e-12) for rows in views], axis=0).T  # [embedding, classes]
 
     scores = [embeddings[labels == index] @ probes for index in indices]
     means, counts = np.stack([own.mean(axis=0) for own in scores]), np.array([len(own) for own in scores])
@@ -52,7 +53,7 @@ def swapped_labels(parent: Version, labels: Array, embeddings: Array) -> list[st
     )
     # A still scene has no noise to speak of, so a reversal must also be a fair share of the known difference.
     evidence = -_separations(means) / np.sqrt(noise.clip(0) + (0.06 * _separations(effects @ probes)) ** 2 + 1e-12)
-    bar = 1.0 + 0.17 * math.log(math.comb(len(indices), 2))  # more pairs give chance more tries
+    bar = _LEAST_EVIDENCE + _EVIDENCE_PER_LOG_PAIRS * math.log(math.comb(len(indices), 2))
     pairs = sorted(np.argwhere(np.triu(evidence, 1) > bar).tolist(), key=lambda pair: -evidence[tuple(pair)])
     names = [parent.class_names[index] for index in indices]
     objections, named = [], set[int]()
@@ -140,5 +141,6 @@ def check_held_out(draft: Version, held_out: Lesson, before: Array, after: Array
         return []
     worst = draft.class_names[np.bincount(held_out.labels[lost]).argmax()]
     return [
-        f"Accuracy on the held-out pictures falls from {before.mean():.0%} to {after.mean():.0%}, most of all for {worst!r}."
+        f"Accuracy on the held-out pictures falls from {before.mean():.0%} to {after.mean():.0%}, "
+        f"most of all for {worst!r}."
     ]

@@ -64,7 +64,8 @@ def method_for(parent: Version, name: str | None) -> Method:
         raise EdgeFsdilError(f"Unknown method {name!r}.", f"Choose one of {', '.join(METHODS)}.")
     if name != "lda" and len(parent.prompts.tokens) and has_pool != (name == "vprompt"):
         raise EdgeFsdilError(
-            f"This classifier's prompts were learned by {'vprompt' if has_pool else 'PGO-BEn'}, which {name} cannot continue.",
+            f"This classifier's prompts were learned by {'vprompt' if has_pool else 'PGO-BEn'}, "
+            f"which {name} cannot continue.",
             f"Leave --method out, or start another home with --home for {name}.",
         )
     return METHODS[name]

@@ -1,7 +1,7 @@
 """Classifying pictures, folders and every frame of videos."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.live.decisions import State
 from edge_fsdil.live.reading import Reading
 from edge_fsdil.sources.folders import require_pictures
-from edge_fsdil.sources.pictures import Prepared, prepare
+from edge_fsdil.sources.pictures import Picture, Prepared, prepare
 from edge_fsdil.sources.video import video_frames
 
 _VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .ts .mts .wmv .flv .h264 .mjpg .mjpeg".split())
@@ -19,7 +19,7 @@ _VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .ts .mts 
 Item = tuple[Path, int, Array] | EdgeFsdilError
 
 
-def read_files(classifier: Classifier, paths: Sequence[Path]) -> Iterator[Reading | EdgeFsdilError]:
+def read_files(classifier: Classifier, paths: Sequence[Path]) -> Generator[Reading | EdgeFsdilError, None, None]:
     """A file that cannot be read gives its error, and the rest go on. The next is decoded while the engine runs."""
     for path in paths:
         if not path.exists():
@@ -52,7 +52,8 @@ def read_files(classifier: Classifier, paths: Sequence[Path]) -> Iterator[Readin
 def _prepared(classifier: Classifier, files: list[Path]) -> Iterator[Item]:
     for file in files:
         try:
-            for number, picture in enumerate(video_frames(file) if file.suffix.lower() in _VIDEO_SUFFIXES else [file]):
+            pictures: Iterable[Picture] = video_frames(file) if file.suffix.lower() in _VIDEO_SUFFIXES else [file]
+            for number, picture in enumerate(pictures):
                 snapshot = classifier._snapshot()
                 yield (
                     file,

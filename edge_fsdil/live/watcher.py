@@ -18,7 +18,10 @@ from edge_fsdil.sources.camera import Camera, Frame
 from edge_fsdil.sources.lending import Lender
 from edge_fsdil.sources.pictures import Prepared, prepare
 
-DRIFT_NOTICE = "The pictures have been unlike anything learned for a while. If the light or the scene has changed, run `edge-fsdil learn`."
+DRIFT_NOTICE = (
+    "The pictures have been unlike anything learned for a while. If the light or the scene has changed, "
+    "run `edge-fsdil learn`."
+)
 _REST = 1.5  # times the last frame's work, while learning needs the same cores
 _POLL_SECONDS = 0.25
 

@@ -64,7 +64,11 @@ def run_benchmark(
         {"inference": "engines", "learning": "learning"} if learning else {"inference": "engines"}
     )
     with TemporaryDirectory() as scratch:
-        flags = {"engine": config.engine, "precision": config.precision, "device_config": config.device_config}
+        flags: dict[str, Any] = {
+            "engine": config.engine,
+            "precision": config.precision,
+            "device_config": config.device_config,
+        }
         backbone = (
             scratch_classifier(Path(scratch, "home"), *home_backbone(home, name, image_size), source, **flags)
             ._snapshot()

@@ -45,15 +45,7 @@ class Finding:
 def examine(home: Home, config: Config) -> list[Finding]:
     checks: dict[str, Callable[[], Told]] = {
         "system": _system,
-        "device config": lambda: iter(
-            [
-                (
-                    "ok",
-                    f"{config.device_config or detected_name()}: {load_device_config(config.device_config).description}",
-                    None,
-                )
-            ]
-        ),
+        "device config": lambda: _device_config(config),
         "torch": _torch,
         "tensorrt": _tensorrt,
         "onnxruntime": _onnxruntime,
@@ -80,7 +72,8 @@ def _release(text: str) -> tuple[int, ...]:
 def _system() -> Told:
     yield (
         "ok",
-        f"edge-fsdil {metadata.version('edge-fsdil')}, Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}",
+        f"edge-fsdil {metadata.version('edge-fsdil')}, Python {platform.python_version()}, "
+        f"NumPy {np.__version__}, {platform.platform()}",
         None,
     )
     yield "ok", hardware.describe(), None
@@ -109,6 +102,11 @@ def _system() -> Told:
             "This venv hides JetPack's TensorRT and OpenCV.",
             "Make it with the system's Python and --system-site-packages.",
         )
+
+
+def _device_config(config: Config) -> Told:
+    name = config.device_config or detected_name()
+    yield "ok", f"{name}: {load_device_config(name).description}", None
 
 
 def _torch() -> Told:

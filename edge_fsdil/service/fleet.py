@@ -69,9 +69,11 @@ class Fleet:
 
     def adopt_offers(self) -> None:
         worker = ThreadPoolExecutor(1, "adopt")  # the broker's thread must stay free to keep the connection alive
-        self._broker.client.message_callback_add(
-            f"{self._topic}/+", lambda *call: worker.submit(self._receive, call[2])
-        )
+
+        def hand_over(client: Any, userdata: Any, message: Any) -> None:
+            worker.submit(self._receive, message)
+
+        self._broker.client.message_callback_add(f"{self._topic}/+", hand_over)
         self._broker.on_connect.append(lambda: self._broker.client.subscribe(f"{self._topic}/+", qos=1))
 
     def _receive(self, message: Any) -> None:

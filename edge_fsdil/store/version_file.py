@@ -106,7 +106,7 @@ def _assembled(manifest: Manifest, tensors: Arrays) -> Version:
         DomainStatistics(entry.domain, entry.version, absorbed=entry.absorbed, **groups[f"statistics.{index}"])
         for index, entry in enumerate(manifest.statistics)
     )
-    described = msgspec.structs.asdict(manifest) | {"statistics": statistics}
+    described: dict[str, Any] = msgspec.structs.asdict(manifest) | {"statistics": statistics}
     return Version(
         **described, state=groups.get("state", {}), prompts=Prompts(**groups["prompts"]), head=Head(**groups["head"])
     )

@@ -127,7 +127,7 @@ function setDrawing(on) {
 async function changeRegion(roi) {
   await request(roi ? "PUT" : "DELETE", "roi", roi && { roi });
   setDrawing(false);
-  tellOfRegion("The region has changed. Teach each condition again.");
+  tellOfRegion("The region has changed. Teach each domain again.");
 }
 
 $("#draw").onclick = () => setDrawing(!$("#view").classList.contains("drawing"));
