@@ -17,8 +17,6 @@ from edge_fsdil.live.capture import camera_address
 from edge_fsdil.live.files import read_files
 from edge_fsdil.live.reading import Reading
 from edge_fsdil.live.watcher import Watcher
-from edge_fsdil.sources.address import CameraAddress
-from edge_fsdil.store.config import update_config
 
 _REPEAT_SECONDS = 1.0  # without --json, a camera's unchanged reading is printed this seldom
 
@@ -74,16 +72,8 @@ def announce(classifier: Classifier) -> None:
         note("Warning: this backbone reads no names, so everything is unknown until `edge-fsdil learn` has run.")
 
 
-def remember_first_camera(classifier: Classifier, address: CameraAddress) -> None:
-    if classifier.status().camera is None and address.kind != "file":
-        with suppress(EdgeFsdilError):  # a read-only home still classifies
-            update_config(classifier.home, "camera", address.target)
-
-
 def _watch(classifier: Classifier, camera: str | None) -> Generator[Reading, None, None]:
-    address = camera_address(classifier, camera)
-    with closing(Watcher(classifier, address)) as watcher:
-        remember_first_camera(classifier, address)
+    with closing(Watcher(classifier, camera_address(classifier, camera))) as watcher:
         yield from watcher.readings()
 
 

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from edge_fsdil.api.classifier import Classifier
 from edge_fsdil.api.results import Prediction
 from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines import hardware
 from edge_fsdil.live.decisions import UNAVAILABLE, Debouncer, DriftWatch, State
 from edge_fsdil.live.feed import Feed, Ready
@@ -17,6 +18,7 @@ from edge_fsdil.sources.address import CameraAddress
 from edge_fsdil.sources.camera import Camera, Frame
 from edge_fsdil.sources.lending import Lender
 from edge_fsdil.sources.pictures import Prepared, prepare
+from edge_fsdil.store.config import update_config
 
 DRIFT_NOTICE = (
     "The pictures have been unlike anything learned for a while. If the light or the scene has changed, "
@@ -38,6 +40,9 @@ class Watcher:
             self._lender = Lender(classifier.home, self.camera)
             resources.callback(self._lender.close)
             self._resources = resources.pop_all()
+        if classifier.status().camera is None and address.kind != "file":
+            with suppress(EdgeFsdilError):  # a read-only home still classifies
+                update_config(classifier.home, "camera", address.target)
         self._feed = Feed(self.camera, self.prepare, ahead=has_spare_core)
         self.is_learning: Callable[[], bool] = lambda: False
         self.drift, self._debouncer = DriftWatch(), Debouncer()

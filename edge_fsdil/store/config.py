@@ -61,7 +61,7 @@ def read_config(home: Path, **flags: Any) -> Config:
     }
     values: dict[str, Any] = {}
     for place, layer in layers.items():
-        values |= {key: value.strip() if isinstance(value, str) else value for key, value in layer.items()}
+        values |= {key: str(value).strip() if isinstance(value, str | Path) else value for key, value in layer.items()}
         try:
             config = msgspec.convert(values, Config, strict=False)
         except (msgspec.ValidationError, EdgeFsdilError) as error:
