@@ -14,7 +14,7 @@ from edge_fsdil.learning.lesson import Lesson
 
 NOT_FINITE = "Learning gave values that are not finite. Try --precision fp32, or a lower learning_rate."
 _MOST_NAMED = 5
-_LEAST_EVIDENCE, _EVIDENCE_PER_LOG_PAIRS = 1.0, 0.17  # in standard errors; more pairs give chance more tries
+_LEAST_EVIDENCE, _EVIDENCE_PER_LOG_PAIRS = 0.8, 0.13  # in standard errors; more pairs give chance more tries
 _SAME_PICTURE_LEVELS = 3  # of 255, in the mean of any 8 × 8 block: noise and compression, but no object
 _SAME_PICTURE_COSINE = 0.98
 _MOST_COMPARED = 512
