@@ -110,6 +110,7 @@ def test_every_refusal_gives_a_cause_and_a_next_step_and_changes_nothing(home, t
         ("classes", "remove", "purple"): "Unknown class",
         ("load", broken / "red" / "0.png"): "not a version",
         ("save", tmp_path / "nowhere" / "file"): "Cannot write",
+        ("save", tmp_path / "empty"): "is a folder",
         ("export", "--out", broken): "holds other files",
     }
     before = contents(home)
@@ -217,6 +218,11 @@ def test_names_stay_text_in_the_terminal_and_out_of_file_names(tmp_path, run, ti
         *(f"00000{n}.safetensors" for n in range(6)),
     }
     assert "\x1b" not in run("classes", "rename", "#", "\x1b[2J", "--home", home, expect=1).err
+
+
+def test_an_ascii_terminal_spells_a_name_out(home, spawn):
+    process = spawn("classes", "rename", "red", "夜", "--home", home, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "\\u591c, green" in process.communicate()[0] and process.returncode == 0
 
 
 def test_enter_guides_the_capture_and_the_home_remembers_its_camera(home, run, camera, monkeypatch):

@@ -165,7 +165,7 @@ def record(domain, embeddings, labels):
 
 def test_merged_statistics_equal_those_of_all_the_pictures():
     rows, labels = np.random.default_rng(0).normal(size=(30, 5)), np.arange(30) % 3
-    (merged,) = with_record((record("Day", rows[:11], labels[:11]),), record("day", rows[11:], labels[11:]), False)
+    (merged,) = with_record((record("Day", rows[:11], labels[:11]),), record("day", rows[11:], labels[11:]))
     whole = record("day", rows, labels)
     assert np.allclose(merged.means, whole.means, atol=1e-5) and np.array_equal(merged.counts, whole.counts)
     assert np.allclose(
@@ -173,10 +173,26 @@ def test_merged_statistics_equal_those_of_all_the_pictures():
     )
 
 
+def test_after_a_change_of_region_each_domain_is_measured_anew(home):
+    classifier = Classifier(home)
+    classifier.learn("night", shots("night", 3), method="lda")
+    classifier.set_region("0,0,0.8,0.8")
+    for domain, names in (("night", CLASSES), ("night", CLASSES), ("day", ["red"])):
+        classifier.learn(domain, shots(domain, 2, names), method="lda")
+    assert [kept.counts.tolist() for kept in Home(home).active().statistics] == [[2, 6, 6], [4, 4, 4]]
+
+
+@pytest.mark.parametrize("lone", [picture("red"), "red.png"])
+def test_one_picture_is_not_taken_for_a_list(home, lone):
+    for call in (lambda pictures: Classifier(home).learn("night", pictures), Classifier(home).score):
+        with pytest.raises(EdgeFsdilError, match="not a list"):
+            call({"red": lone})
+
+
 def test_statistics_stay_few_and_lose_no_domain_or_picture():
     random, records = np.random.default_rng(0), ()
     for number in range(60):
-        records = with_record(records, record(f"domain {number}", random.normal(size=(4, 5)), [0, 0, 1, 1]), False)
+        records = with_record(records, record(f"domain {number}", random.normal(size=(4, 5)), [0, 0, 1, 1]))
     assert len(records) == MAX_RECORDS
     assert len({name for kept in records for name in (kept.domain, *kept.absorbed)}) == 60
     assert sum(kept.counts.sum() for kept in records) == 240

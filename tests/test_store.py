@@ -175,6 +175,16 @@ def test_a_damaged_newest_version_is_reported_and_the_last_good_one_runs(home, r
     assert Classifier(home).learn("night", shots("night", 2), method="lda").activated
 
 
+def test_a_home_in_a_shared_folder_leaves_the_rest_alone(tmp_path):
+    theirs = tmp_path / "downloads" / ".partial-film"
+    theirs.parent.mkdir()
+    theirs.touch()
+    tmp_path.chmod(0o755)
+    Home(tmp_path).start(read_version(FIXTURE / "versions/000000.safetensors"))
+    assert theirs.exists() and tmp_path.stat().st_mode & 0o777 == 0o755
+    assert (tmp_path / "versions").stat().st_mode & 0o777 == 0o700
+
+
 def test_a_damaged_pointer_loses_nothing(home):
     (home / "active.json").write_bytes(b"\0" * 30)
     assert Classifier(home).status().version == 1 and Classifier(home).rollback().version == 0

@@ -140,7 +140,7 @@ class Classifier:
         """Add a class from pictures taken in `domain`, by default the one that was learned last."""
         snapshot = self._snapshot()
         grown = label_set.with_classes(snapshot.version, [name])
-        lesson = Lesson(grown, {name: pictures}, snapshot.config.region, color)
+        lesson = Lesson(grown, _by_class({name: pictures}), snapshot.config.region, color)
         domain = domain or grown.origin.domain or next(reversed(grown.domains), "default")
         request = Request(
             domain, lesson, None, method or grown.method, Settings().changed(settings), force, progress, "add class"
@@ -209,4 +209,7 @@ def _by_class(pictures: Labelled) -> PicturesByClass:
         return class_folders(Path(pictures))
     if not isinstance(pictures, Mapping):
         raise EdgeFsdilError("The pictures are not labelled.", 'Pass {"class name": [pictures]}, or a folder.')
+    for name, own in pictures.items():
+        if isinstance(own, str) or not isinstance(own, Iterable) or getattr(own, "ndim", 4) < 4:
+            raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
     return pictures

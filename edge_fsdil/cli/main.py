@@ -1,5 +1,6 @@
 """The commands, and how the program ends."""
 
+import io
 import logging
 import signal
 import sys
@@ -43,6 +44,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name in any alphabet, on a terminal that knows only ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("edge_fsdil")
     log.handlers, log.propagate = [Notices()], False
     log.setLevel(logging.INFO)

@@ -1,5 +1,7 @@
 """The one exception that users see."""
 
+import textwrap
+
 
 class EdgeFsdilError(Exception):
     """A refusal or failure, with its cause and what to do next."""
@@ -20,4 +22,4 @@ def summarize(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    return textwrap.shorten(lines[0], 400, placeholder=" …").rstrip(".") if lines else type(error).__name__

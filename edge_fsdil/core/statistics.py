@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.region import Region
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class DomainStatistics:
     scatter_root: Array  # [rank, embedding]; the pooled within-class scatter is rootᵀ·root
     drift: Array  # [classes, embedding]; how far later prompts are estimated to have moved the means
     absorbed: tuple[str, ...] = ()  # other domains whose sums were added to these
+    region: Region | None = None  # through which the pictures were seen
 
     @classmethod
     def measure(cls, domain: str, version: int, embeddings: Array, labels: Array) -> "DomainStatistics":
@@ -49,7 +51,7 @@ class DomainStatistics:
             np.concatenate([self.scatter_root, other.scatter_root, weights**0.5 * (parts - means[rows])])
         )
         absorbed = tuple(dict.fromkeys([self.domain, *self.absorbed, other.domain, *other.absorbed]))[1:]
-        return DomainStatistics(self.domain, version, class_ids, counts, means, root, 0 * means, absorbed)
+        return DomainStatistics(self.domain, version, class_ids, counts, means, root, 0 * means, absorbed, self.region)
 
     def without(self, class_id: int) -> "DomainStatistics":
         """The pooled scatter cannot be unmixed, so it keeps the removed class's spread, scaled to the rest."""

@@ -76,7 +76,9 @@ def _cases(recipe: Recipe, tower: str, random: np.random.Generator) -> Iterator[
             inputs, count, slots = pack_texts(text, words), 1, PROMPT_LENGTH
         else:
             count, slots = (1, 2 * PROMPT_LENGTH) if is_last else (batch, PROMPT_LENGTH)
-            pictures = [gate_picture(STATES[(case + n) % 3], LIGHTS[(case + n) % 2], case) for n in range(count)]
+            pictures = [
+                gate_picture(STATES[(case + n) % 3], LIGHTS[(case + n) % 2], case, raining=True) for n in range(count)
+            ]
             inputs = {"image": np.stack([prepare(picture, backbone.image_size) for picture in pictures])}
         yield inputs | prompt_inputs(random.normal(0, spread, (count, layers, slots, shape.width)), shape.layers, count)
 

@@ -74,7 +74,7 @@ def _with_learning(
     if embeddings is not task.embeddings and task.settings.correct_drift:
         records = carried_over(records, task.embeddings, embeddings)
     record = DomainStatistics.measure(domain, draft.number, embeddings, parent.class_ids[lesson.labels])
-    statistics = with_record(records, record, replaces=lesson.region != parent.region)
+    statistics = with_record(records, replace(record, region=lesson.region))
     return replace(
         draft,
         region=lesson.region,

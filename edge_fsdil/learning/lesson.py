@@ -38,10 +38,7 @@ class Lesson:
         self.pictures: list[Picture | Prepared] = []
         labels: list[int] = []
         for name in sorted(pictures, key=version.class_index):
-            own = pictures[name]
-            if isinstance(own, str) or not isinstance(own, Iterable):
-                raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
-            self.pictures += own
+            self.pictures += pictures[name]
             labels += [version.class_index(name)] * (len(self.pictures) - len(labels))
         if not 0 < len(labels) <= MAX_IMAGES_PER_LEARN:
             raise EdgeFsdilError(

@@ -1,6 +1,7 @@
 """The statistics that stand in for old pictures: carried over to new prompts, added to, and kept few."""
 
 from dataclasses import replace
+from functools import reduce
 from itertools import combinations
 
 import numpy as np
@@ -22,18 +23,24 @@ def carried_over(records: Records, before: Array, after: Array) -> Records:
     return tuple(replace(record, drift=record.drift + record.current_means @ movement) for record in records)
 
 
-def with_record(records: Records, new: DomainStatistics, replaces: bool) -> Records:
-    """More pictures of a known domain join its sums, unless `replaces`. Past the cap, the two most alike merge."""
+def with_record(records: Records, new: DomainStatistics) -> Records:
+    """More pictures of a known domain join its sums. Past the cap, the two most alike merge."""
     kept = list(records)
     same = [index for index, record in enumerate(kept) if name_key(record.domain) == name_key(new.domain)]
     if not same:
         kept.append(new)
     else:
-        known = kept[same[0]]
-        kept[same[0]] = replace(new, absorbed=known.absorbed) if replaces else known.merged(new, new.version)
+        kept[same[0]] = _joined(kept[same[0]], new)
     if len(kept) > MAX_RECORDS:
         centres = [record.current_means.mean(axis=0) for record in kept]
         pairs = combinations(range(MAX_RECORDS), 2)  # never the newest
         first, second = min(pairs, key=lambda pair: float(np.linalg.norm(centres[pair[0]] - centres[pair[1]])))
         kept[first] = kept[first].merged(kept.pop(second), new.version)
     return tuple(kept)
+
+
+def _joined(known: DomainStatistics, new: DomainStatistics) -> DomainStatistics:
+    """What was seen of the same classes through another region no longer holds."""
+    if known.region != new.region:
+        known = reduce(DomainStatistics.without, new.class_ids, known)
+    return known.merged(new, new.version) if len(known.class_ids) else replace(new, absorbed=known.absorbed)

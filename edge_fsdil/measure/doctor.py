@@ -263,8 +263,12 @@ def _home(home: Home) -> Told:
             "The backbone's weights are missing or damaged.",
             "They are fetched when next needed; offline, load a file from `save --with-backbone`.",
         )
-    if home.path.stat().st_mode & 0o077:
-        yield "warning", "Other users can look into the home.", "Run `chmod 700` on it."
+    if any(path.stat().st_mode & 0o077 for path in [home.version_path(version.number), *home.path.glob("config.toml")]):
+        yield (
+            "warning",
+            "Other users may read the versions, or the passwords in config.toml.",
+            "Run `chmod 600` on them.",
+        )
     if not os.access(home.path, os.W_OK) or shutil.disk_usage(home.path).free < 1 << 28:
         yield (
             "warning",

@@ -14,7 +14,9 @@ from edge_fsdil.sources.scene import LIGHTS, gate_picture
 
 
 def drawn_inputs(backbone: Backbone, tokens: Array) -> Arrays:
-    images = np.stack([prepare(gate_picture("half open", light, 100), backbone.image_size) for light in LIGHTS])
+    images = np.stack(
+        [prepare(gate_picture("half open", light, 100, raining=True), backbone.image_size) for light in LIGHTS]
+    )
     return {"image": images, **prompt_inputs(tokens, backbone.architecture.image.layers, len(images))}
 
 

@@ -12,7 +12,7 @@ _WIDTH, _HEIGHT = 480, 360
 _GATE_SHARES = {"closed": 1.0, "half open": 0.5, "open": 0.08}
 
 
-def gate_picture(state: str, light: str, seed: int) -> Array:
+def gate_picture(state: str, light: str, seed: int, raining: bool = False) -> Array:
     """uint8 RGB. The seed moves the clouds, the bushes and the camera a little."""
     random = np.random.default_rng([seed, STATES.index(state), LIGHTS.index(light)])
     image = Image.new("RGB", (_WIDTH, _HEIGHT))
@@ -22,7 +22,9 @@ def gate_picture(state: str, light: str, seed: int) -> Array:
     left, top, right, bottom = random.integers(0, 16, 4)
     image = image.crop((left, top, _WIDTH - right, _HEIGHT - bottom)).resize((_WIDTH, _HEIGHT))
     if light == "night":
-        pixels = _under_infrared(np.asarray(image.convert("L").filter(ImageFilter.GaussianBlur(2)), float), random)
+        pixels = _under_infrared(
+            np.asarray(image.convert("L").filter(ImageFilter.GaussianBlur(2)), float), raining, random
+        )
     else:
         pixels = np.asarray(image, float) * random.uniform(0.85, 1.1) + random.normal(0, 3, (_HEIGHT, _WIDTH, 1))
     return pixels.clip(0, 255).astype(np.uint8)
@@ -51,12 +53,14 @@ def _draw_gate(draw: ImageDraw.ImageDraw, share: float) -> None:
         draw.rectangle((90, y, right, y + 9), (40, 44, 52))
 
 
-def _under_infrared(grey: Array, random: np.random.Generator) -> Array:
-    """A lamp beside the lens, a black sky, rain and sensor noise."""
+def _under_infrared(grey: Array, raining: bool, random: np.random.Generator) -> Array:
+    """A lamp beside the lens, a black sky, sensor noise, and streaks: of rain, or dried onto the housing."""
     y, x = np.mgrid[:_HEIGHT, :_WIDTH]
     lamp = np.exp(-(((x - random.uniform(150, 330)) / 210) ** 2) - ((y - 270) / 120) ** 2)
     rain = Image.new("L", (_WIDTH, _HEIGHT))
-    for left, top, length in random.integers((0, 0, 30), (_WIDTH, _HEIGHT, 110), (45, 3)):
+    for left, top, length in (random if raining else np.random.default_rng(1)).integers(
+        (0, 0, 30), (_WIDTH, _HEIGHT, 110), (45, 3)
+    ):
         ImageDraw.Draw(rain).line((left, top, left + length // 6, top + length), 70, 3)
     lit = 12 + (220 - grey) * lamp * 0.55 + np.asarray(rain.filter(ImageFilter.GaussianBlur(1.5)))
     return np.repeat((lit + random.normal(0, 14, grey.shape))[..., None], 3, axis=2)

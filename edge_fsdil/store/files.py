@@ -29,6 +29,8 @@ def writing(place: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch file; once it is written, it takes the place of `path` whole or not at all."""
     with writing(path):
+        if path.exists() and not path.is_file():
+            raise EdgeFsdilError(f"{path} is a folder or a device.", "Name a file.")
         descriptor, name = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
         os.close(descriptor)
         partial = Path(name)
@@ -71,7 +73,7 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire()
     try:
         with writing(folder):
-            for leftover in folder.rglob(f"{PARTIAL_PREFIX}*"):
+            for leftover in [*folder.glob(f"{PARTIAL_PREFIX}*"), *folder.glob(f"versions/{PARTIAL_PREFIX}*")]:
                 leftover.unlink()
         yield
     finally:

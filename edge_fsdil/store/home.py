@@ -94,7 +94,8 @@ class Home:
         with locked(self.path):
             self.require_empty()
             with writing(self.path):
-                self.path.chmod(0o700)
+                if {entry.name for entry in self.path.iterdir()} <= {".lock", "config.toml"}:  # not a shared folder
+                    self.path.chmod(0o700)
             make_private_folder(self._versions_path)
             self._write(version)
             self._point_at(version)

@@ -33,6 +33,7 @@ class DomainEntry(msgspec.Struct, frozen=True):
     domain: str
     version: int
     absorbed: tuple[str, ...] = ()
+    region: Region | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -98,12 +99,12 @@ def read_bundled_weights(path: Path) -> Arrays:
 
 
 def _assembled(manifest: Manifest, tensors: Arrays) -> Version:
-    groups: dict[str, Arrays] = {}
+    groups: dict[str, dict[str, Any]] = {}
     for name, tensor in tensors.items():
         group, field = name.split(".", 1) if name.startswith("state.") else name.rsplit(".", 1)
         groups.setdefault(group, {})[field] = tensor
     statistics = tuple(
-        DomainStatistics(entry.domain, entry.version, absorbed=entry.absorbed, **groups[f"statistics.{index}"])
+        DomainStatistics(**msgspec.structs.asdict(entry), **groups[f"statistics.{index}"])
         for index, entry in enumerate(manifest.statistics)
     )
     described: dict[str, Any] = msgspec.structs.asdict(manifest) | {"statistics": statistics}
