@@ -1,4 +1,4 @@
-"""Prompt gradient optimisation: learn only in directions that do not fight what the previous model knew."""
+"""Proxy-guided orthogonalisation: learn only in directions that do not fight what the previous model knew."""
 
 import torch
 from torch import Tensor
