@@ -29,7 +29,7 @@ def transformer(kind, **changes):
     shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": SIZE, "patch_size": 8}
     if kind == "vit":
         return _randomize(transformers.ViTModel(transformers.ViTConfig(**shape, intermediate_size=64, **changes)))
-    return _randomize(transformers.Dinov2Model(transformers.Dinov2Config(**shape, **changes)))
+    return _randomize(transformers.Dinov2Model(transformers.Dinov2Config(**shape | changes)))
 
 
 def save_transformer(folder, kind, **changes):

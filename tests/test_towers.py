@@ -1,5 +1,7 @@
 """Our one tower against the publishers' own code, and the ONNX graphs against it."""
 
+import json
+
 import numpy as np
 import open_clip
 import pytest
@@ -55,6 +57,23 @@ def test_image_tower_equals_the_original(tmp_path, kind, size):
     backbone, images = obtain_backbone(str(KINDS[kind](tmp_path)), size), pixels(size)
     options = {"interpolate_pos_encoding": True} if kind == "vit" else {}
     theirs = AutoModel.from_pretrained(tmp_path)(normalized(images, backbone), **options).last_hidden_state[:, 0]
+    assert least_cosine(unprompted(backbone, images), theirs) >= 0.9999
+
+
+@pytest.mark.parametrize(("size", "antialias"), [(48, False), (32, False), (16, True)])
+def test_a_fine_position_grid_is_antialiased_only_below_the_usual_size(tmp_path, size, antialias):
+    """As in DINOv2, whose grid is for 518 px and whose usual size is 224."""
+    from timm.layers import resample_abs_pos_embed
+
+    model, images = backbones.transformer("dinov2", image_size=80), pixels(size)
+    model.save_pretrained(tmp_path)
+    preprocess = {"image_mean": backbones.MEAN, "image_std": backbones.STD, "crop_size": 32}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(preprocess))
+    backbone = obtain_backbone(str(tmp_path), size)
+    if antialias:
+        positions = resample_abs_pos_embed(model.embeddings.position_embeddings, [size // 8] * 2, antialias=True)
+        model.embeddings.position_embeddings = torch.nn.Parameter(positions)
+    theirs = model(normalized(images, backbone)).last_hidden_state[:, 0]
     assert least_cosine(unprompted(backbone, images), theirs) >= 0.9999
 
 

@@ -19,7 +19,7 @@ from edge_fsdil.store.files import locked, writing
 from edge_fsdil.store.paths import engines_path
 
 VERDICT_FILE, FAILURE_FILE = "verdict.json", "failure.json"
-GRAPH_REVISION = 3  # raise it when the graphs or the parity check change
+GRAPH_REVISION = 4  # raise it when the graphs or the parity check change
 
 log = logging.getLogger(__name__)
 

@@ -56,7 +56,9 @@ def _resized_positions(positions: Tensor, shape: ImageTowerShape, side: int) -> 
     if stored == side:
         return positions
     grid = positions[1:].T.reshape(1, -1, stored, stored)
-    grid = F.interpolate(grid, (side, side), mode="bicubic", antialias=shape.antialias_positions)
+    # DINOv2 stores a grid for 518 px. Shrunk past its usual size, it aliases, which costs points of accuracy.
+    antialias = shape.antialias_positions or side < shape.native_size // shape.patch_size < stored
+    grid = F.interpolate(grid, (side, side), mode="bicubic", antialias=antialias)
     return torch.cat([positions[:1], grid[0].flatten(1).T])
 
 
