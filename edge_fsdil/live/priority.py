@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from edge_fsdil.sources.lending import BorrowedCamera
@@ -12,6 +12,10 @@ def lower_priority() -> None:
     """For the rest of this process. Call it before PyTorch is imported, whose idle threads would otherwise spin."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.nice(19)
+    # Linux keeps a priority per thread, and NumPy has started some already. An idle thread gives way at once.
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # it has ended, or a sandbox allows no other policy
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
 @contextmanager
