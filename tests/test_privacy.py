@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,9 @@ from pictures import CLASSES, picture
 from services import Served
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="strace is Linux's")
+
+# Importing filelock 4.1 makes an empty file to try hard links on, after Python's own 4-byte trial of the temp folder.
+FILELOCK_PROBES = re.compile(re.escape(tempfile.gettempdir()) + r"/(\w{8}|tmp\w{8}/probe-source)")
 
 
 def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, camera, tiny_dino, spawn):
@@ -82,7 +86,11 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
     assert set(re.findall(r"port=htons\((\d+)\)", calls)) == {str(camera.port)}
 
     opened = re.findall(r'"([^"]+)", [A-Z_|]*O_(?:WRONLY|RDWR)', calls)
-    written = {Path(path) for path in opened if not path.startswith(("/dev/null", "/proc/"))}
+    written = {
+        Path(path)
+        for path in opened
+        if not path.startswith(("/dev/null", "/proc/")) and not FILELOCK_PROBES.fullmatch(path)
+    }
     ours = [home, *(Path(os.environ[name], "edge-fsdil") for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"))]
     assert any(home in path.parents for path in written)
     assert [path for path in written if not any(folder in path.parents for folder in ours)] == []
