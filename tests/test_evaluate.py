@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.io
+import torch
 from PIL import Image
 
 from edge_fsdil import EdgeFsdilError
@@ -63,6 +64,14 @@ def test_tasks_add_classes(tmp_path, run, tiny_dino):
     ).json
     assert results["stages"] == ["task 1", "task 2"] and results["methods"]["lda"]["matrix"] == [[100], [100, 100]]
     assert results["methods"]["pgo-lda"]["final"] == 100 and len(results["methods"]["vprompt"]["runs"]) == 2
+
+
+@pytest.mark.parametrize(("method", "rate"), [("l2p", 0.001875), ("vprompt", 0.03)])
+def test_only_l2p_scales_its_rate_to_the_batch(method, rate, folders, run, tiny_dino, monkeypatch):
+    adam, rates = torch.optim.Adam, set()
+    monkeypatch.setattr(torch.optim, "Adam", lambda tensors, lr: rates.add(lr) or adam(tensors, lr))
+    run("evaluate", folders, "--backbone", tiny_dino, "--methods", method, "--epochs", 1, "--set", "learning_rate=0.03")
+    assert rates == {rate}
 
 
 def test_an_interrupted_run_resumes_and_other_settings_do_not(folders, run, tiny_dino, tmp_path, monkeypatch):

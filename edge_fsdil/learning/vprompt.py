@@ -24,7 +24,7 @@ _REHEARSAL_STEPS = 200
 
 
 class VPrompt:
-    """L2P, a comparison, changes `default_pool`, `select` and `prompts`."""
+    """L2P, a comparison, changes the defaults, `rate`, `select` and `prompts`."""
 
     default_pool, default_rate = 20, LEARNING_RATE
 
@@ -44,7 +44,7 @@ class VPrompt:
 
     def train(self) -> Trained:
         epochs = max(EPOCHS, _LEAST_STEPS // -(-len(self.lesson) // BATCH))
-        optimizer = torch.optim.Adam(self.theta.values(), self.settings.learning_rate or self.default_rate)
+        optimizer = torch.optim.Adam(self.theta.values(), self.rate())
         if self._rehearses:
             self._fit_lone_class(optimizer)
         else:
@@ -57,6 +57,9 @@ class VPrompt:
             self._scale * state["class.linear"][known], self.task.parent.class_ids[known], state["class.bias"][known]
         )
         return Trained(state, self.prompts(state), head)
+
+    def rate(self) -> float:
+        return self.settings.learning_rate or self.default_rate
 
     def select(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         """Each image's tokens, the q-weighted sum of the pool, and the loss λ·KL(q ‖ uniform)."""

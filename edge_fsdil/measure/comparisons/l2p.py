@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edge_fsdil.core.arrays import Array, Arrays, normalize
 from edge_fsdil.core.prompts import Prompts
-from edge_fsdil.learning.vprompt import VPrompt
+from edge_fsdil.learning.vprompt import BATCH, VPrompt
 
 TOP, KEY_WEIGHT = 4, 1.0
 
@@ -23,6 +23,10 @@ class NearestPrompts(Prompts):
 
 class L2p(VPrompt):
     default_pool, default_rate = 10, 0.03
+
+    def rate(self) -> float:
+        """L2P's authors quote their rates for a batch of 256, and their code scales them."""
+        return super().rate() * BATCH / 256
 
     def select(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         keys = F.normalize(self.theta["keys"], dim=-1)
