@@ -23,7 +23,9 @@ from services import Served
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="strace is Linux's")
 
 # Importing filelock 4.1 makes an empty file to try hard links on, after Python's own 4-byte trial of the temp folder.
-FILELOCK_PROBES = re.compile(re.escape(tempfile.gettempdir()) + r"/(\w{8}|tmp\w{8}/probe-source)")
+FILELOCK_PROBES = re.compile(
+    f'"{re.escape(tempfile.gettempdir())}/' + r'(\w{8}", O_RDWR\|O_CREAT\|O_EXCL|tmp\w{8}/probe-source")'
+)
 
 
 def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, camera, tiny_dino, spawn):
@@ -85,12 +87,8 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
     assert set(re.findall(r'inet_(?:addr|pton)\((?:AF_INET6, )?"([^"]+)"', calls)) == {"127.0.0.1"}
     assert set(re.findall(r"port=htons\((\d+)\)", calls)) == {str(camera.port)}
 
-    opened = re.findall(r'"([^"]+)", [A-Z_|]*O_(?:WRONLY|RDWR)', calls)
-    written = {
-        Path(path)
-        for path in opened
-        if not path.startswith(("/dev/null", "/proc/")) and not FILELOCK_PROBES.fullmatch(path)
-    }
+    opened = re.findall(r'"([^"]+)", [A-Z_|]*O_(?:WRONLY|RDWR)', FILELOCK_PROBES.sub("", calls))
+    written = {Path(path) for path in opened if not path.startswith(("/dev/null", "/proc/"))}
     ours = [home, *(Path(os.environ[name], "edge-fsdil") for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"))]
     assert any(home in path.parents for path in written)
     assert [path for path in written if not any(folder in path.parents for folder in ours)] == []
