@@ -22,7 +22,8 @@ from services import Served
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="strace is Linux's")
 
-# Importing filelock 4.1 makes an empty file to try hard links on, after Python's own 4-byte trial of the temp folder.
+# Importing filelock 4.1, the newest for Python 3.10, makes an empty file to try hard links on,
+# after Python's own 4-byte trial of the temp folder.
 FILELOCK_PROBES = re.compile(
     f'"{re.escape(tempfile.gettempdir())}/' + r'(\w{8}", O_RDWR\|O_CREAT\|O_EXCL|tmp\w{8}/probe-source")'
 )
