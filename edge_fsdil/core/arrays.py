@@ -20,6 +20,23 @@ def softmax(logits: Array) -> Array:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    logarithms: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return logarithms
+
+
+def squared_distances(rows: Array, others: Array) -> Array:
+    """[rows, others]"""
+    distances: Array = (rows**2).sum(axis=1, keepdims=True) - 2 * rows @ others.T + (others**2).sum(axis=1)
+    return distances.clip(0)
+
+
+def evenly(count: int, most: int) -> Array:
+    """All indices below `count`, or `most` of them at even steps."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
 def chunks(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 

@@ -27,6 +27,14 @@ def name_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """Each in its first spelling."""
+    first: dict[str, str] = {}
+    for name in names:
+        first.setdefault(name_key(name), name)
+    return list(first.values())
+
+
 def find_name(name: str, known: Iterable[str], kind: str) -> str:
     """The known name that a person means by this one."""
     known = list(known)

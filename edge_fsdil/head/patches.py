@@ -1,0 +1,33 @@
+"""Patches averaged in overlapping windows of 2 × 2, which quietens them."""
+
+import math
+
+import numpy as np
+
+from edge_fsdil.core.arrays import Array
+
+
+def windows_of(patches: Array) -> Array:
+    """[…, patches, channels] → […, windows, channels]"""
+    *front, count, channels = patches.shape
+    side = math.isqrt(count)
+    grid = patches.astype(np.float32, copy=False).reshape(-1, side, side, channels)
+    if side > 1:
+        grid = grid[:, 1:] + grid[:, :-1]
+        grid = (grid[:, :, 1:] + grid[:, :, :-1]) / 4
+    return grid.reshape(*front, -1, channels)
+
+
+def around_patches(values: Array, side: int) -> Array:
+    """[windows] → [side, side]: for each patch, the mean of the windows that hold it."""
+    if side == 1:
+        return values.reshape(1, 1)
+    grid = np.pad(values.reshape(side - 1, side - 1), 1, "edge")
+    return windows_of(grid.reshape(-1, 1)).reshape(side, side)
+
+
+def moments(windows: Array) -> tuple[Array, Array]:
+    """Their mean and covariance, with no note of where any of them lay."""
+    rows = windows.reshape(-1, windows.shape[-1])
+    deviations = rows - (mean := rows.mean(axis=0))
+    return mean, deviations.T @ deviations / len(rows)

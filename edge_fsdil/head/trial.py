@@ -1,0 +1,95 @@
+"""What a lesson makes of its own shots when it has not seen them. That sets the vote, and the limit of novelty.
+
+N: shots, V: views, C: classes, K: blocks.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from edge_fsdil.core.arrays import Array, softmax
+from edge_fsdil.core.names import name_key
+from edge_fsdil.head.lda import Discriminants
+from edge_fsdil.head.novelty import Gauge
+from edge_fsdil.head.patches import windows_of
+from edge_fsdil.head.sums import Lessons, Looks, Spans, Sums, by_domain, taught_ids
+from edge_fsdil.head.tuning import Tuning
+from edge_fsdil.head.vote import OWN_LEAD, Linear, losses_of, weights_of
+
+FOLDS, STRANGERS = 4, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    class_ids: Array  # [C]; all that have been taught
+    shots: Array  # [N]; which of the lesson's were held out. The only one of its class in a domain cannot be
+    folds: Array  # [N]
+    labels: Array  # [N]; indices into C
+    logits: Array  # [N, V, C, K + 1]
+
+    def with_own_logits(self, own_head: Linear, looks: Looks, chosen: Array | slice = slice(None)) -> "Trial":
+        """The last voter's, for some of its shots. A head that lacks one of the classes abstains."""
+        logits, features = self.logits.copy(), looks.features[self.shots[chosen]]
+        if own_head.knows(self.class_ids):
+            rows = own_head.for_classes(self.class_ids).rows(features.reshape(-1, features.shape[-1])) / OWN_LEAD
+            logits[chosen, ..., -1] = rows.reshape(*features.shape[:2], len(self.class_ids))
+        return replace(self, logits=logits)
+
+    def as_evidence(self, sums: Sums) -> Sums:
+        return replace(sums, trials=len(self.shots), losses=losses_of(self.logits, self.labels))
+
+    def probabilities(self, lessons: Lessons, has_own_head: bool, tuning: Tuning) -> Array:
+        """[N, V, C], by the vote of these lessons."""
+        return softmax(self.logits @ weights_of(lessons, self.logits.shape[-1], has_own_head, tuning))
+
+
+def tried(
+    earlier: Lessons, domain: str, looks: Looks, strangers: Looks, own_head: Linear, spans: Spans, tuning: Tuning
+) -> tuple[Sums, Trial]:
+    """The lesson's sums, with all that its held-out shots and the `strangers` showed."""
+
+    def scores_of(some: Looks, lessons: Lessons) -> Array:
+        found, _ = Gauge.of(lessons, spans, tuning).scores(_rows(some.features), windows_of(_rows(some.patches)))
+        means: Array = found.reshape(len(some), -1).mean(axis=1)
+        return means
+
+    sums, before = Sums.of(domain, looks, spans, tuning), by_domain(earlier).get(name_key(domain), ())
+    class_ids, folds = taught_ids((*earlier, sums)), _folds(looks.labels, taught_ids(before))
+    logits = np.zeros((*looks.features.shape[:2], len(class_ids), len(spans) + 1), np.float32)
+    scores = np.full(len(looks), np.nan)
+    for is_held in (folds == fold for fold in np.unique(folds[folds >= 0])):
+        rest = () if is_held.all() else (Sums.of(domain, looks.part(~is_held), spans, tuning),)
+        held = looks.part(is_held)
+        found = Discriminants.of(earlier + rest, spans, tuning).logits(_rows(held.features)).max(axis=1)
+        logits[is_held, ..., :-1] = found.reshape(len(held), -1, *found.shape[1:])
+        if any(lesson.has_patches for lesson in before + rest):
+            scores[is_held] = scores_of(held, before + rest)
+    if np.isnan(scores).all():  # a still scene, or single shots: each view in turn stands in for a new picture
+        views = np.arange(looks.features.shape[1])
+        others = [Sums.of(domain, looks.part(views=views != view), spans, tuning) for view in views]
+        scores = np.mean(
+            [scores_of(looks.part(views=views == view), (*before, others[view])) for view in views], axis=0
+        )
+    scores = np.nan_to_num(scores, nan=np.nanmean(scores))
+    usuals = np.array([scores[looks.labels == each].mean() for each in sums.class_ids], np.float32)
+    sums = replace(sums, usuals=usuals, strangers=scores_of(strangers, (*before, sums)).astype(np.float32))
+
+    shots = np.flatnonzero((folds >= 0) & (len(class_ids) > 1))
+    trial = Trial(class_ids, shots, folds[shots], np.searchsorted(class_ids, looks.labels[shots]), logits[shots])
+    trial = trial.with_own_logits(own_head, looks)
+    return trial.as_evidence(sums), trial
+
+
+def _folds(labels: Array, known_ids: Array) -> Array:
+    """Each shot's, or −1. Neighbours share one, since shots that follow each other tend to be alike."""
+    folds = np.full(len(labels), -1)
+    for turn, class_id in enumerate(np.unique(labels)):
+        own = np.flatnonzero(labels == class_id)
+        if len(own) > 1 or class_id in known_ids:
+            folds[own] = (np.arange(len(own)) * min(len(own), FOLDS) // len(own) + turn) % FOLDS
+    return folds
+
+
+def _rows(values: Array) -> Array:
+    """[N, V, …] → [N·V, …]"""
+    return values.reshape(-1, *values.shape[2:])
