@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 # Read when NumPy loads. Its threads would spin for a tenth of a second after each frame, on the engine's cores.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
-from edge_fsdil.classifier.classifier import Correction, Prediction, VersionInfo
+from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, Prediction, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation
 from edge_fsdil.classifier.lesson import LearnResult
 from edge_fsdil.classifier.transfer import Merged
@@ -29,6 +29,7 @@ __all__ = [
     "Classifier",
     "Comparison",
     "Correction",
+    "CorrectionInfo",
     "EdgeFsdilError",
     "Explanation",
     "LearnResult",

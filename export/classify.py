@@ -5,6 +5,7 @@ Needs only numpy, pillow and onnxruntime.
 
 import argparse
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -33,24 +34,13 @@ def features(blocks: list[dict[str, Any]], embedding: np.ndarray, pooled: np.nda
     return np.concatenate(parts)
 
 
-def patch_scores(patches: np.ndarray, mean: np.ndarray, whitening: np.ndarray) -> np.ndarray:
-    """For each tap, the logarithm of the mean squared distance of the worst 15% of the windows of 2 × 2 patches."""
-    side = round(patches.shape[1] ** 0.5)
-    grid = patches.reshape(len(patches), side, side, -1)
+def windows(patches: np.ndarray) -> np.ndarray:
+    """The averages of overlapping windows of 2 × 2 patches."""
+    side = round(len(patches) ** 0.5)
+    grid = patches.reshape(side, side, -1)
     if side > 1:
-        grid = (grid[:, 1:, 1:] + grid[:, 1:, :-1] + grid[:, :-1, 1:] + grid[:, :-1, :-1]) / 4
-    distances = np.square((grid.reshape(len(grid), -1, grid.shape[-1]) - mean[:, None]) @ whitening).mean(axis=-1)
-    return np.log(np.sort(distances)[:, -max(round(0.15 * distances.shape[1]), 1) :].mean(axis=1) + 1e-9)
-
-
-def is_blank(pixels: np.ndarray) -> bool:
-    """Nothing but smooth shading and noise, as from a covered lens."""
-    side = min(16, len(pixels))
-    step, margin = len(pixels) // side, len(pixels) % side // 2
-    grey = pixels[margin : margin + side * step, margin : margin + side * step] @ (0.299, 0.587, 0.114)
-    cells = grey.reshape(side, step, side, step).mean(axis=(1, 3))
-    around = cells[:-2, 1:-1] + cells[2:, 1:-1] + cells[1:-1, :-2] + cells[1:-1, 2:]
-    return bool((cells[1:-1, 1:-1] - around / 4).std() < 1)
+        grid = (grid[1:, 1:] + grid[1:, :-1] + grid[:-1, 1:] + grid[:-1, :-1]) / 4
+    return grid.reshape(-1, patches.shape[-1])
 
 
 def straightened(picture: Image.Image, corners: np.ndarray) -> Image.Image:
@@ -80,42 +70,28 @@ class Model:
             mixture = softmax(tensors["keys"] @ self.run(pixels, prompts[:1], 0 * gates)[0])
             prompts = np.tensordot(mixture, prompts, axes=1)[None]
         *outputs, patches = self.run(pixels, prompts, gates)
-        rows = softmax(tensors["vote_weight"] @ features(about["vote_blocks"], *outputs) + tensors["vote_bias"])
-        probabilities = np.bincount(tensors["vote_row_class"], rows, len(about["classes"]))
-        top, novelty = probabilities.argmax(), None
-        if about["gauges"] and tensors["taught"][top]:
-            novelty = self.novelty(outputs, patches, pixels[0], 1 - probabilities[top])
-            if doubt := about["doubt"]:
-                share = max(float(np.interp(novelty, doubt["novelties"], (0, doubt["most"]))), doubt["least"])
-                probabilities = (1 - share) * probabilities + share / len(probabilities)
-        second, confidence = sorted([0.0, *probabilities.tolist()])[-2:]
-        is_unlike = novelty is not None and novelty > about["unknown_threshold"]
-        best, is_unknown = about["classes"][top], is_unlike or confidence - second < about["least_lead"]
+        found, classes = features(about["vote_blocks"], *outputs), about["classes"]
+        rows = softmax(tensors["vote_weight"] @ found + tensors["vote_bias"])
+        second, first = sorted([0.0, *(shares := np.bincount(tensors["vote_row_class"], rows, len(classes)))])[-2:]
+        novelty = min((self.novelty(index, found, patches[0]) for index in range(len(about["gauges"]))), default=None)
+        excess = (novelty or 0) / about["unknown_threshold"]
+        sureness = 1 / (1 + min(excess, 2) ** about["doubt_power"])
+        confidence = float(sureness * first + (1 - sureness) * (len(classes) > 1) / len(classes))
+        best, is_unknown = classes[shares.argmax()], excess > 1 or first - second < about["least_lead"] * first
         return {"label": None if is_unknown else best, "best": best, "confidence": confidence, "novelty": novelty}
 
-    def novelty(self, outputs: list[np.ndarray], patches: np.ndarray, pixels: np.ndarray, rivals: float) -> float:
-        """The distance to the nearest row, one class of one domain, in whichever way puts that row furthest away."""
-        tensors, by_gauge = self.tensors, []
-        for index, blocks in enumerate(self.about["gauges"]):
-            axes, weight, bias, reaches = (
-                tensors[f"gauge{index}_{name}"] for name in ("axes", "weight", "bias", "reaches")
-            )
-            found = features(blocks, *outputs)
-            by_gauge.append((weight @ found + bias - ((axes @ found) ** 2).sum()).clip(0) / reaches)
-        distances, blank = np.array(by_gauge), tensors["blank_factors"] if is_blank(pixels) else 1
-        alone, owners = blank * distances[tensors["is_alone"]].max(axis=0), tensors["patch_owners"]
-        if owners.max() < 0:
-            return float(alone.min())
-        owner, taps = owners[np.where(owners < 0, np.inf, distances[0]).argmin()], len(tensors["patch_powers"])
-        mean, whitening, limit = (tensors[f"patches{owner}_{name}"] for name in ("mean", "whitening", "limit"))
-        scores = patch_scores(patches[:taps], mean[:taps], whitening[:taps])
-        products = tensors["scales"] * (distances ** tensors["powers"]).prod(axis=0)
-        if tensors["taught"].sum() > 1:  # the probability beside the best class counts a little
-            products *= (np.clip(rivals, 0.001, 0.5) / 0.17) ** 0.04
-        reaches = tensors["patch_reaches"].clip(1)
-        products *= blank * np.exp(scores @ tensors["patch_powers"]) / reaches
-        steep = (np.maximum(0.9 * alone, np.exp(scores[0] - limit)) / reaches) ** 4
-        return float(np.where(tensors["patch_reaches"] > 0, np.maximum(products, steep), alone).min())
+    def novelty(self, index: int, found: np.ndarray, patches: np.ndarray) -> float:
+        """For one domain: a half for its usual pictures, and 1 at its limit."""
+        gauge = self.about["gauges"][index]
+        names = "means", "patch_mean", "whitening", "limits"
+        means, mean, whitening, limits = (self.tensors[f"gauge{index}_{name}"] for name in names)
+        distances = np.square(means - found[-means.shape[1] :]).sum(axis=1)
+        score, limit = gauge["mean_share"] * np.log(distances.min() + 1e-4), limits[distances.argmin()]
+        if mean.size:
+            oddness = np.sort(np.square((windows(patches) - mean) @ whitening).mean(axis=1))
+            worst = oddness[-math.ceil(gauge["worst_share"] * len(oddness)) :]
+            score += (1 - gauge["mean_share"]) * np.log(worst.mean() + 1e-4)
+        return float(2 ** min((score - limit) / (limit - gauge["usual"]), 20))
 
     def pixels(self, picture: Image.Image) -> np.ndarray:
         picture, size = ImageOps.exif_transpose(picture).convert("RGB"), self.about["image_size"]

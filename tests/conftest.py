@@ -81,6 +81,12 @@ def home(tmp_path, _day_home):
     return shutil.copytree(_day_home, tmp_path / "home")
 
 
+@pytest.fixture
+def gaining(monkeypatch):
+    """These pictures are too easy for trained prompts to show a gain, so the guard is told that they do."""
+    monkeypatch.setattr("edge_fsdil.learning.guard.lack_of_gain", lambda *_: None)
+
+
 @dataclass
 class Outcome:
     code: int

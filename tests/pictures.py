@@ -17,6 +17,12 @@ def picture(name, domain="day", seed=0):
     return (pixels + random.normal(0, 8, pixels.shape)).clip(0, 255).astype(np.uint8)
 
 
+def odd_picture(seed):
+    """Of no class, and unlike any other."""
+    cells = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), np.uint8)
+    return cells.repeat(16, axis=0).repeat(16, axis=1)
+
+
 def shots(domain, count, names=CLASSES, first_seed=0):
     return {name: [picture(name, domain, first_seed + seed) for seed in range(count)] for name in names}
 

@@ -69,7 +69,7 @@ def test_the_plain_towers_are_the_products(first, towers, images):
     engine = TorchEngine(make_tower(first.backbone, load_weights(first.backbone), "image"))
     expected, _ = first.prompts.embed(engine.embed, towers.layers, images.numpy())
     assert np.allclose(towers.embed(images), expected, atol=1e-5)
-    assert np.allclose(towers.logit_scale * towers.zero_shot, first.head.weight, atol=1e-4)
+    assert np.allclose(towers.logit_scale * towers.zero_shot, first.own_head.weight, atol=1e-4)
     assert towers.patches(images).shape == (12, 16, 32)
 
 
@@ -186,7 +186,7 @@ def test_pgo_bens_prompt_length(first, lessons, length, direction):
     engine = TorchEngine(make_tower(first.backbone, load_weights(first.backbone), "image"))
     bench = Workbench(first.backbone, one_thread(), engine.read, "torch", "fp32")
     settings, method = Settings(epochs=1, prompt_length=length, direction=direction), METHODS["pgo-ben"]
-    day = learn(first, "day", lessons[0], method, settings, bench)
-    night = learn(day, "night", lessons[1], method, Settings(epochs=1), bench)
+    day = learn(first, "day", lessons[0], method, settings, bench).draft
+    night = learn(day, "night", lessons[1], method, Settings(epochs=1), bench).draft
     assert night.prompts.tokens.shape == (3, length, 32)
     assert (night.prompts.tokens != day.prompts.tokens).any(axis=-1).all()

@@ -4,54 +4,74 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from drawn import World
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.learning import memory
-from edge_fsdil.learning.correction import corrected, without_correction
+from edge_fsdil.learning import correction
+from edge_fsdil.versions import store
 from edge_fsdil.versions.coherence import is_coherent
-from edge_fsdil.versions.statistics import Sight
 from edge_fsdil.versions.store import Home
-from pictures import CLASSES, picture, shots
+from pictures import CLASSES, contents, odd_picture, picture, shots
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("most_records", [64, 3])
-def test_in_any_order_the_newest_label_of_each_picture_holds_and_the_rest_stays(home, monkeypatch, seed, most_records):
-    """With repeats, contradictions, a lesson that mixes cameras, and more corrections than there are records for."""
-    monkeypatch.setattr(memory, "MAX_CORRECTION_RECORDS", most_records)
-    world = World(home, random := np.random.default_rng(seed), noise=1.2)
-    mixed, others = (
-        [np.concatenate(each) for each in zip(*(world.pictures(at, n) for at in "012"), strict=True)] for n in (4, 10)
-    )
-    version, odd, newest = world.learned(world.empty, "all", *mixed), world.pictures("1", 2)[0], {}
-    right = (version.probabilities(others[0]).argmax(axis=1) == others[1]).mean()
-    for at, label in zip(random.integers(6, size=16).tolist(), random.integers(3, size=16).tolist(), strict=True):
-        draft, _, objections = corrected(version, odd[at], label, Sight(), None)
-        if not objections:
-            version, newest[at] = draft, label
-            assert version.probabilities(odd[at, None]).argmax() == label
-    assert is_coherent(version) and len(newest) > 3 and right > 0.95
-    assert (version.probabilities(others[0]).argmax(axis=1) == others[1]).mean() >= right - 0.04
-    if most_records > 16:
-        assert version.probabilities(odd[list(newest)]).argmax(axis=1).tolist() == list(newest.values())
+def test_in_any_order_the_newest_label_of_each_picture_holds_and_the_rest_stays(home, seed):
+    """With repeats, contradictions, drops, and lessons in between."""
+    classifier, random, newest = Classifier(home), np.random.default_rng(seed), {}
+    odd, others = [odd_picture(each) for each in range(6)], shots("day", 4, first_seed=50)
+    for step, at in enumerate(random.integers(6, size=20).tolist()):
+        if step % 7 == 6:
+            classifier.learn("night", shots("night", 3, first_seed=3 * step), method="lda")
+        elif at in newest and random.random() < 0.3:
+            classifier.drop_correction(newest.pop(at).version)
+        else:
+            done = classifier.correct(odd[at], str(random.choice(CLASSES)))
+            assert done.fixed and done.replaced == ([newest[at].version] if at in newest else [])
+            newest[at] = done
+        assert {at: classifier.predict(odd[at]).label for at in newest} == {at: newest[at].label for at in newest}
+        assert len(classifier.corrections()) == len(newest)
+    assert is_coherent(Home(home).active()) and classifier.score(others).accuracy == 100
 
 
-def test_a_later_lesson_replaces_a_correction_of_its_picture(home):
+def test_a_later_lesson_replaces_a_correction_of_its_picture_and_says_so(home):
     classifier, odd = Classifier(home), picture("yellow")
     assert classifier.correct(odd, "red").fixed
-    classifier.learn("dusk", shots("day", 2, first_seed=30) | {"green": [odd]}, method="lda", force=True)
-    assert Home(home).active().pictures(True) == 0 and classifier.predict(odd).best == "green"
+    result = classifier.learn("dusk", shots("day", 2, first_seed=30) | {"green": [odd]}, method="lda", force=True)
+    assert classifier.corrections() == [] and classifier.predict(odd).best == "green"
+    assert "1 corrected picture another label" in result.cautions[0]
 
 
-def test_one_correction_is_dropped_and_the_later_ones_stay(home):
-    classifier, store, odd = Classifier(home), Home(home), [picture("yellow"), picture("yellow", "night")]
-    was = classifier.predict(odd[0]).best
-    assert classifier.correct(odd[0], "blue").fixed and classifier.correct(odd[1], "green").fixed and was != "blue"
-    store.update(lambda active: without_correction(active, store.read(2)))
-    assert [found.best for found in classifier.predict(odd)] == [was, "green"]
-    for number, cause in ((1, "no correction"), (2, "not in the active version")):
-        with pytest.raises(EdgeFsdilError, match=cause):
-            without_correction(store.active(), store.read(number))
+def test_a_correction_is_dropped_after_its_version_has_gone_and_writes_only_itself(home, run, monkeypatch):
+    monkeypatch.setattr(store, "KEPT_VERSIONS", 1)
+    classifier, before = Classifier(home), contents(home)
+    for seed in range(5):
+        classifier.correct(odd_picture(seed), "blue")
+        new = contents(home).keys() - before.keys()
+        assert sorted(path.suffix for path in new) == [".part", ".safetensors"]
+        before = contents(home)
+    assert 2 not in Home(home).numbers() and "also holds these corrections" in run("history", "--home", home).out
+    run("rollback", "--only", 2, "--home", home)
+    assert [classifier.predict(odd_picture(seed)).label for seed in range(3)] == [None, "blue", "blue"]
+    for number in (1, 2, 99):
+        assert f"no correction of version {number}" in run("rollback", "--only", number, "--home", home, expect=1).err
+
+
+def test_corrections_from_a_file_get_numbers_of_their_own(home, tmp_path):
+    classifier = Classifier(home)
+    assert [classifier.correct(odd_picture(seed), "blue").version for seed in range(2)] == [2, 3]
+    classifier.save(tmp_path / "file")
+    classifier.rollback(1)
+    classifier.correct(odd_picture(0), "red")
+    assert classifier.merge(tmp_path / "file").corrections == 1
+    assert [(each.version, each.label) for each in classifier.corrections()] == [(4, "red"), (5, "blue")]
+    assert [each.version for each in Classifier.load(home, tmp_path / "file").corrections()] == [6, 7]
+
+
+def test_past_the_most_corrections_only_an_earlier_one_can_be_replaced(home, monkeypatch):
+    monkeypatch.setattr(correction, "MAX_CORRECTIONS", 1)
+    classifier = Classifier(home)
+    assert classifier.correct(odd_picture(0), "blue").fixed
+    with pytest.raises(EdgeFsdilError, match="which is the most"):
+        classifier.correct(odd_picture(1), "blue")
+    assert classifier.correct(odd_picture(0), "red").fixed
 
 
 def test_a_correction_against_a_still_scene_is_refused_and_can_be_used_anyway(tmp_path, tiny_dino, run):
@@ -63,18 +83,10 @@ def test_a_correction_against_a_still_scene_is_refused_and_can_be_used_anyway(tm
     assert classifier.status().version == 1 and classifier.rollback(2).version == 2
 
 
-def test_the_same_lesson_twice_counts_once(home):
-    classifier, evidence = Classifier(home), []
-    for _ in range(2):
-        classifier.learn("night", shots("night", 4), method="lda")
-        evidence.append(Home(home).active().vote.evidence)
-    assert Home(home).active().pictures(False) == 30 and evidence[0] == pytest.approx(evidence[1])
-
-
 def test_one_class_under_anothers_name_is_refused_and_so_is_a_lesson_that_gets_nothing_right(home):
     classifier, green = Classifier(home), shots("day", 4, first_seed=30)["green"]
     (objection,) = classifier.learn("day", {"red": green}, method="lda").objections
-    assert "'red' look like what was taught as 'green'" in objection
+    assert "'red'" in objection and "taught as 'green'" in objection
     result = classifier.learn("night", shots("night", 3), check={"red": green}, method="lda")
     assert not result.activated and "none of the 4" in result.objections[0]
     assert classifier.learn("day", {"green": green}, method="lda").activated

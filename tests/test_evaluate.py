@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import random
 import re
 import shutil
 from dataclasses import replace
@@ -22,8 +23,8 @@ from edge_fsdil.measure.api import evaluate
 from edge_fsdil.measure.comparisons import peers
 from edge_fsdil.measure.comparisons.table import METHOD_NAMES
 from edge_fsdil.measure.presets import PRESETS, preset_protocol
-from edge_fsdil.measure.protocol import Protocol, domain_protocol
-from pictures import picture, shots, write_folder
+from edge_fsdil.measure.protocol import Protocol, Stage, domain_protocol, owners_part
+from pictures import odd_picture, picture, shots, write_folder
 
 
 def skip_plots(monkeypatch):
@@ -97,6 +98,22 @@ def test_only_l2p_scales_its_rate_to_the_batch(method, rate, folders, run, tiny_
     assert rates == {rate}
 
 
+def test_the_owners_protocol_has_its_own_draws_and_counts_unknown_apart(folders, run, tiny_dino, tmp_path):
+    data = shutil.copytree(folders, tmp_path / "data")
+    for seed in range(2):  # of night's 18 test pictures, two are strangers and one has the wrong label
+        Image.fromarray(odd_picture(seed)).save(data / f"night/test/red/{seed}.png")
+    shutil.copy(data / "night/test/blue/0.png", data / "night/test/green/0.png")
+    command = "evaluate", data, "--domains", "day,night", "--base-shots", 4, "--methods", "lda", "--backbone", tiny_dino
+    found = run(*command, "--seeds", "0,1", "--json").json["methods"]["lda"]
+    assert [found[key] for key in ("right", "unknown", "wrong")] == [91.67, 5.56, 2.78] and found["right_std"] == 0
+    assert [lesson["pictures"] for lesson in found["runs"][0]["lessons"]] == [12, 12] and "Unknown" in run(*command).out
+
+    files = [Path(f"{number:03}") for number in range(250)]
+    stage = Stage("day", {"a": files[::-1]}, {"a": files})
+    assert stage.owners_shots(4, 2)["a"] == sorted(random.Random(2).sample(files, 4))
+    assert [file for file, _ in owners_part(stage.tests)] == files[::3]
+
+
 def test_an_interrupted_run_resumes_and_other_settings_do_not(folders, run, tiny_dino, tmp_path, monkeypatch):
     train, lessons = PgoBen.train, []
     skip_plots(monkeypatch)
@@ -108,11 +125,12 @@ def test_an_interrupted_run_resumes_and_other_settings_do_not(folders, run, tiny
         return train(self)
 
     monkeypatch.setattr(PgoBen, "train", counted)
-    command = ("evaluate", folders, "--domains", "day,night", "--backbone", tiny_dino, "--epochs", 1, "--json", "--out")
+    command = ("evaluate", folders, "--domains", "day,night", "--backbone", tiny_dino, "--epochs", 1, "--json")
+    command += ("--methods", "pgo-ben", "--out")
     run(*command, tmp_path / "a", expect=1)
-    resumed = run(*command, tmp_path / "a").json["methods"]["pgo-lda"]
+    resumed = run(*command, tmp_path / "a").json["methods"]["pgo-ben"]
     assert lessons == [18, 12, 12]
-    assert resumed["matrix"] == run(*command, tmp_path / "b").json["methods"]["pgo-lda"]["matrix"]
+    assert resumed["matrix"] == run(*command, tmp_path / "b").json["methods"]["pgo-ben"]["matrix"]
     lessons[:] = [0, 0]
     for setting in ("projection=false", "average=ema", "beta=2", "depth=1"):
         run(*command, tmp_path / "a", "--set", setting)

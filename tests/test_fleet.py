@@ -109,14 +109,14 @@ def test_a_fleet_adds_up_and_a_lesson_that_was_rolled_back_stays_away(home, tmp_
         publish(Config(**settings), "gates", device)
 
     def holds(device, count):
-        return wait_for(lambda: Home(device).active().pictures(False) == count)
+        return wait_for(lambda: Home(device).active().shots == count)
 
     assert Classifier(first).correct(picture("yellow"), "red").activated
     teach_and_publish(first, "night", 10)
     teach_and_publish(second, "day", 20)
     with Staged(first, **settings, adopt=True), Staged(late, **settings, adopt=True):
         holds(first, 36), holds(late, 36)
-        assert [Home(each).active().pictures(True) for each in (first, late)] == [1, 0]
+        assert [len(Home(each).active().corrections) for each in (first, late)] == [1, 0]
         wait_for(lambda: len((late / "fleet-offer.txt").read_text().split()) == 2)
         Classifier(late).rollback(1)
         teach_and_publish(first, "night", 30)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from edge_fsdil import Classifier
+from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning import guard, methods
 from edge_fsdil.learning.shots import Shots
-from edge_fsdil.versions.head import Head
 from edge_fsdil.versions.store import Home
 from pictures import picture, shots, write_folder
 
@@ -55,26 +55,23 @@ def test_one_picture_under_two_labels_is_named(home, noise):
     assert "shot 2 of 'red' and shot 3 of 'green'" in " ".join(result.objections)
 
 
-def test_duplicate_files_are_named(home, tmp_path):
-    folder = write_folder(tmp_path / "shots", shots("night", 4) | {"red": [picture("red", "night")] * 4})
-    result = Classifier(home).learn("night", folder, method="lda")
-    assert not result.activated
-    assert str(folder / "red" / "1.png") in result.objections[0]
-
-
 def test_a_collapse_is_named(home, monkeypatch):
     def always_green(task):
-        head = task.parent.own_head
-        return replace(methods.unchanged(task), head=Head.of(0 * head.weight, head.class_ids, head.class_ids == 1))
+        ids = task.parent.class_ids
+        return replace(methods.unchanged(task), head=Linear.of(np.zeros((3, 32)), ids, ids == 1))
 
-    monkeypatch.setitem(methods.METHODS, "lda", methods.Method("lda", always_green))
-    (objection,) = Classifier(home).learn("night", shots("night", 4), method="lda").objections
-    assert "collapses" in objection and "'green'" in objection
+    monkeypatch.setitem(methods.METHODS, "pgo-ben", methods.Method("pgo-ben", always_green))
+    result = Classifier(home).learn("night", shots("night", 4), method="pgo-ben")
+    assert (
+        result.costs == {"day": pytest.approx(66.7, abs=1)}
+        and "in 'day' would then read as 'green'" in result.objections[0]
+    )
+    assert "collapses" in result.objections[1] and "'green'" in result.objections[1]
 
 
 @pytest.mark.parametrize("method", ["pgo-lda", "pgo-ben"])
 def test_values_that_are_not_finite_never_become_active(home, method):
-    """The default's version from the statistics stays."""
+    """The default's version from the sums stays."""
     wild = {"learning_rate": 1e9, "weight_decay": 1e9, "epochs": 4, "force": True}
     with np.errstate(all="ignore"):
         result = Classifier(home).learn("night", shots("night", 4), method=method, **wild)

@@ -13,13 +13,13 @@ from pictures import CLASSES, picture, shots
 
 @pytest.mark.parametrize("method", ["pgo-lda", "pgo-ben", "lda", "vprompt"])
 @pytest.mark.parametrize("backbone", ["tiny_dino", "tiny_clip"])
-def test_each_method_learns_the_night_and_keeps_the_day(tmp_path, request, backbone, method):
+def test_each_method_learns_the_night_and_keeps_the_day(tmp_path, request, gaining, backbone, method):
     with Classifier.create(tmp_path, CLASSES, request.getfixturevalue(backbone)) as classifier:
         classifier.learn("day", shots("day", 10), method=method, force=True)
         result = classifier.learn(
             "night", shots("night", 4), method=method, check=shots("night", 6, first_seed=50), force=True
         )
-        made = 3 if method == "pgo-lda" else 2  # its statistics answered first
+        made = 3 if method == "pgo-lda" else 2  # its sums answered first
         assert (result.version, result.method, result.images, result.checked_images) == (made, method, 12, 18)
         assert result.after >= max(result.before, 80)
         assert classifier.score(shots("day", 6, first_seed=50)).accuracy >= 80
@@ -32,16 +32,32 @@ def test_zero_shot_clip_teaches_a_few_shot_first_domain(tmp_path, tiny_clip, mon
     projected = []
     monkeypatch.setattr(pgo_ben, "project", lambda task, knowledge, angle: projected.append(1) or task)
     Classifier.create(tmp_path, CLASSES, tiny_clip).learn(
-        "day", shots("day", count), epochs=1, zero_shot_teacher=switch
+        "day", shots("day", count), method="pgo-ben", epochs=1, zero_shot_teacher=switch
     )
     assert bool(projected) == taught
+
+
+def test_the_defaults_prompts_move_no_feature_and_the_papers_can_follow_them(tmp_path, tiny_clip, gaining):
+    classifier = Classifier.create(tmp_path, CLASSES, tiny_clip)
+    named = classifier.store.version().own_head
+    assert (
+        classifier.learn("day", shots("day", 4)).method
+        == classifier.learn("night", shots("night", 4)).method
+        == "pgo-lda"
+    )
+    version, first = classifier.store.version(), Home(tmp_path).read(1)
+    assert not len(version.prompts.tokens) and np.array_equal(version.lessons[0].means, first.lessons[0].means)
+    assert not np.allclose(version.own_head.weight, named.weight, atol=1e-3) and "text.0" in version.state
+    classifier.learn("dusk", shots("day", 2, first_seed=9), method="pgo-ben", epochs=1, force=True)
+    assert "projector.0.weight" in (state := classifier.store.version().state) and "text.0" not in state
+    assert classifier.learn("fog", shots("day", 2, first_seed=20)).method == "lda"
 
 
 def test_the_seed_decides_the_result(home):
     def tokens(seed):
         classifier = Classifier(home)
         classifier.rollback(1)
-        classifier.learn("night", shots("night", 4), epochs=2, seed=seed)
+        classifier.learn("night", shots("night", 4), method="pgo-ben", epochs=2, seed=seed, force=True)
         return Home(home).active().prompts.tokens
 
     first = tokens(1)
@@ -93,11 +109,12 @@ def test_clip_keeps_a_class_that_it_knows_by_name_alone(tmp_path, tiny_clip):
 
 
 def test_the_kinds_of_prompt_do_not_mix(home):
+    Classifier(home).learn("night", shots("night", 2), method="pgo-ben", epochs=1, force=True)
     with pytest.raises(EdgeFsdilError, match="another home"):
         Classifier(home).learn("night", shots("night", 1), method="vprompt")
 
 
-def test_predictions_go_on_in_other_threads_while_it_learns(home):
+def test_predictions_go_on_in_other_threads_while_it_learns(home, gaining):
     with Classifier(home) as classifier, ThreadPoolExecutor(3) as pool:
         learning = pool.submit(classifier.learn, "night", shots("night", 4), epochs=3)
 

@@ -3,33 +3,35 @@
 import io
 import os
 import signal
-from dataclasses import replace
+from collections import defaultdict
 
 import numpy as np
 import pytest
-from msgspec import structs
 from PIL import Image
 
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.cameras.pictures import prepare
-from edge_fsdil.classifier import lesson as lessons
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.learning import guard
+from edge_fsdil.learning.pgo_ben import PgoBen
 from edge_fsdil.learning.workbench import Workbench
 from edge_fsdil.site.held import HeldPicture, HeldPictures
 from edge_fsdil.site.lesson_job import LessonJob
 from edge_fsdil.site.states import StateTable
 from edge_fsdil.versions.store import Home
+from edge_fsdil.versions.version import Origin
 from pictures import CLASSES, picture, shots, write_folder
 
 
 def counts(home):
     """The pictures of each class in each domain, corrections included."""
-    version, found = Home(home).active(), {}
-    for record in version.statistics:
-        found.setdefault(record.domain, np.zeros(len(version.classes), int))[record.class_ids] += record.counts
+    version, found = Home(home).active(), defaultdict(lambda: np.zeros(3, int))
+    for lesson in version.lessons:
+        found[lesson.domain][lesson.class_ids] += lesson.pictures
+    for point in version.corrections:
+        found[point.domain][point.class_id] += 1
     return {domain: own.tolist() for domain, own in found.items()}
 
 
@@ -38,7 +40,7 @@ def ended(job):
     return job.latest
 
 
-def test_the_statistics_answer_first_and_one_rollback_undoes_the_lesson(home):
+def test_the_sums_answer_first_and_one_rollback_undoes_the_lesson(home, gaining):
     classifier, seen = Classifier(home), []
 
     def on_first(result):
@@ -51,7 +53,7 @@ def test_the_statistics_answer_first_and_one_rollback_undoes_the_lesson(home):
 
 
 @pytest.mark.parametrize("has_two_phases", [True, False])
-def test_corrections_made_while_prompts_are_trained_are_kept(home, has_two_phases):
+def test_corrections_made_while_prompts_are_trained_are_kept(home, gaining, has_two_phases):
     def meanwhile():
         other = Classifier(home)
         other.correct(picture("red", seed=50), "red", domain="day")
@@ -68,48 +70,49 @@ def test_corrections_made_while_prompts_are_trained_are_kept(home, has_two_phase
     assert [classifier.rollback().version for _ in range(4)][2:] == [result.version, 1]
 
 
-def test_a_rollback_between_the_phases_stands(home):
+def test_a_rollback_between_the_phases_stands(home, gaining):
     classifier = Classifier(home)
     classifier.learn("night", shots("night", 2), epochs=1, on_first=lambda _: classifier.rollback())
     assert classifier.status().version == 1
 
 
+def test_trained_prompts_are_tried_on_shots_that_they_did_not_see_and_need_a_gain(home, monkeypatch):
+    train, seen = PgoBen.train, []
+    monkeypatch.setattr(PgoBen, "train", lambda self: seen.append({*self.lesson.places.tolist()}) or train(self))
+    result = Classifier(home).learn("night", shots("night", 4), epochs=1, blend=1)  # which leaves them no say
+    assert (result.method, result.version) == ("lda", 2)
+    assert len(seen) == 2 and not seen[0] & seen[1] and len(seen[0] | seen[1]) == 12
+
+
+@pytest.mark.parametrize(("after", "gains"), [([0.9, 0.6], True), ([0.62, 0.6], False), ([0.999, 0.49], False)])
+def test_a_gain_is_a_clearly_lower_loss_with_no_fewer_right(after, gains):
+    before, after = (np.stack([own, 1 - np.array(own)], axis=1)[:, None] for own in ([0.6, 0.6], after))
+    assert (guard.lack_of_gain(before, after, np.zeros(2, int)) is None) == gains
+
+
 @pytest.mark.parametrize(
-    ("report", "method"),
-    [
-        ({"after": 50.0}, "lda"),
-        ({"objections": ("It collapses.",)}, "lda"),
-        ({"loss": 9}, "lda"),
-        ({"loss": 0}, "pgo-lda"),
-    ],
+    ("found", "words"),
+    [({"after": 50.0}, "50.0%"), ({"objections": ("It collapses.",)}, "collapses"), ({"costs": {"day": 0.5}}, "'day'")],
 )
-def test_trained_prompts_are_kept_only_where_they_help(home, monkeypatch, report, method):
-    """These pictures are too easy for training to matter, so its report is changed."""
-    learn = lessons.learn
-
-    def changed(*arguments):
-        draft = learn(*arguments)
-        return draft if draft.origin.method == "lda" else replace(draft, origin=structs.replace(draft.origin, **report))
-
-    monkeypatch.setattr(lessons, "learn", changed)
-    result = Classifier(home).learn("night", shots("night", 4), check=shots("night", 3, first_seed=20), epochs=1)
-    assert (result.method, result.activated, result.version) == (method, True, Home(home).numbers()[-1])
+def test_a_gain_is_not_enough_if_an_earlier_domain_or_the_check_loses(found, words):
+    plain = {"after": 80.0, "costs": {"day": 0.0}}
+    assert guard.shortcoming(Origin("learn", **plain), Origin("learn", **plain)) is None
+    assert words in guard.shortcoming(Origin("learn", **plain | found), Origin("learn", **plain))
 
 
-def test_the_first_version_waits_for_few_pictures_and_none_is_read_twice(home, monkeypatch):
-    features, read = Workbench.features, []
-
-    def counted(bench, prompts, blocks, pictures, stage):
-        read.append((prompts is old, len(pictures)))
-        return features(bench, prompts, blocks, pictures, stage)
-
-    classifier, firsts = Classifier(home), []
-    old = classifier.store.version().prompts
-    monkeypatch.setattr(Workbench, "features", counted)
-    check = shots("night", 10, first_seed=20)
-    result = classifier.learn("night", shots("night", 2), check=check, epochs=1, on_first=firsts.append)
-    assert read == [(True, 6), (True, 6), (True, 24), (False, 6), (False, 30)]
-    assert (firsts[0].checked_images, result.checked_images) == (6, 30)
+def test_the_first_version_waits_for_few_pictures_and_none_is_read_twice(home, monkeypatch, gaining):
+    see, read, firsts = Workbench.see, [], []
+    monkeypatch.setattr(Workbench, "see", lambda *given: read.extend(map(bytes, given[-1])) or see(*given))
+    result = Classifier(home).learn(
+        "night",
+        shots("night", 2),
+        check=shots("night", 10, first_seed=20),
+        epochs=1,
+        on_first=lambda first: firsts.append((first.checked_images, len(read))),
+    )
+    views_and_strangers = 4 * 6 + 16
+    assert firsts == [(6, views_and_strangers + 6)] and (result.method, result.checked_images) == ("pgo-lda", 30)
+    assert len(read) == len(set(read)) == views_and_strangers + 30
 
 
 def test_a_first_version_is_taken_back_when_the_other_held_out_pictures_speak_against_it(home, monkeypatch):
@@ -234,7 +237,7 @@ def test_the_job_reports_a_crash_as_it_was_and_a_second_try_counts_no_shot_twice
     assert len(held.shots) == 6
 
     job.start(classifier, Lesson("night", settings={"epochs": 1}))
-    assert (ended(job).status, job.latest.results["default"].method, held.shots) == ("done", "pgo-lda", [])
+    assert (ended(job).status, job.latest.results["default"].activated, held.shots) == ("done", True, [])
     assert counts(home)["night"] == [2, 2, 2] and classifier.rollback().version == 1
     assert LessonJob(home, held).latest.status == "idle"
 

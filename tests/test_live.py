@@ -108,7 +108,6 @@ def test_infer_outlives_a_lost_camera_a_killed_learn_and_a_broken_config(home, s
     settings = {
         "EDGE_FSDIL_CAMERA_TIMEOUT": "0.5",
         "EDGE_FSDIL_DRIFT_AFTER": "0.3",
-        "EDGE_FSDIL_UNKNOWN_THRESHOLD": "0.2",
     }
     infer = spawn("infer", "--camera", camera.url, "--home", home, "--json", env=os.environ | settings)
     frames, told = Lines(infer.stdout, json.loads), Lines(infer.stderr)

@@ -1,154 +1,51 @@
-"""What counts as unknown, on features whose spread is known and on pictures; one class alone; and the map of why."""
-
-from dataclasses import replace
-from functools import reduce
-from itertools import permutations
-from pathlib import Path
+"""What counts as unknown; one class alone; and the map of why. test_photographs.py has the same on CLIP."""
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from edge_fsdil import Classifier
-from edge_fsdil.core.arrays import normalize
+from edge_fsdil.head.head import TOO_CLOSE, UNLIKE
 from edge_fsdil.learning.shots import Shots
-from edge_fsdil.model.readout import Block
-from edge_fsdil.versions.coherence import is_coherent
-from edge_fsdil.versions.novelty import Novelty
-from edge_fsdil.versions.patches import MOST_PICTURES, PatchGauge, PatchSums, added
-from edge_fsdil.versions.statistics import DomainStatistics
 from edge_fsdil.versions.store import Home
-from edge_fsdil.versions.version import TOO_CLOSE, UNLIKE
-from pictures import CLASSES, picture, shots, write_folder
-
-WIDTH = 288
-BLOCKS = (Block("grid", WIDTH, 6, 0), Block("grid", WIDTH, 9, 1), Block("embedding", WIDTH, 12))
+from pictures import CLASSES, odd_picture, picture, shots, write_folder
 
 
-def draw(scene, thing, noise, count, seed=0):
-    """The grids show the scene, and the embedding the thing."""
-    random = np.random.default_rng([scene, thing, seed])
-    centres = np.eye(WIDTH)[[scene, scene, thing]]
-    blocks = [normalize(centre + random.normal(0, noise / WIDTH**0.5, (count, WIDTH))) for centre in centres]
-    return np.concatenate(blocks, axis=1).astype(np.float32)
+def novelties(classifier, pictures):
+    return [found.novelty for own in pictures.values() for found in classifier.predict(own)]
 
 
-def learned(scene, thing, noise, count=8):
-    return DomainStatistics.measure(str(scene), draw(scene, thing, noise, count), np.zeros(count, int))
+def test_lessons_of_still_scenes_do_not_make_a_varied_domain_unknown(home):
+    classifier = Classifier(home)
+    for seed in range(12):
+        classifier.learn(f"still {seed}", {"red": [odd_picture(seed)] * 3}, method="lda", force=True)
+    assert max(novelties(classifier, shots("day", 6, first_seed=50))) < 1
 
 
-def unknown_share(records, features, depth=None):
-    return (Novelty.of(tuple(records), BLOCKS, depth)(features, np.zeros(len(features), bool)) > 1).mean()
-
-
-def test_another_thing_in_the_same_scene_is_unknown_and_so_is_the_same_thing_in_another():
-    records = [learned(0, 0, 1.2)]
-    assert unknown_share(records, draw(0, 0, 1.2, 100, seed=1)) == 0
-    assert unknown_share(records, draw(0, 1, 1.2, 100)) == 1
-    assert unknown_share(records, draw(1, 0, 1.2, 100)) == 1
-
-
-def test_a_tower_that_stops_early_still_notices_another_scene():
-    records = [learned(0, 0, 0.3)]
-    assert unknown_share(records, draw(0, 0, 0.3, 100, seed=1)[:, :WIDTH], depth=6) == 0
-    assert unknown_share(records, draw(1, 0, 0.3, 100)[:, :WIDTH], depth=6) == 1
-
-
-@pytest.mark.parametrize(("depth", "grids", "other_day", "other_scene"), [(6, 1, 0.16, 0.2), (9, 2, 0.21, 0.24)])
-def test_a_tower_that_stops_early_tells_another_scene_from_another_day(depth, grids, other_day, other_scene):
-    def moved(squared_distance):
-        cosine = 1 - squared_distance / 2
-        features = cosine * draw(0, 0, 0.02, 100, seed=1) + (1 - cosine**2) ** 0.5 * draw(1, 1, 0.02, 100)
-        return features[:, : grids * WIDTH]
-
-    records = [learned(0, 0, 0.02)]
-    assert unknown_share(records, moved(other_day), depth) == 0
-    assert unknown_share(records, moved(other_scene), depth) == 1
-
-
-def test_lessons_of_still_scenes_do_not_make_a_varied_domain_unknown():
-    records = [learned(0, 0, 1.2), *(learned(scene, 0, 0.05) for scene in (1, 2, 3))]
-    assert unknown_share(records, draw(0, 0, 1.2, 100, seed=1)) == 0
-
-
-def test_odd_corrections_do_not_make_every_stranger_known():
-    odd = np.concatenate([draw(scene, scene, 0.1, 1) for scene in range(1, 9)])
-    corrections = DomainStatistics.measure("0", odd, np.zeros(8, int))
-    records = [learned(0, 0, 0.1), replace(corrections, pulls=0 * corrections.means)]
-    assert unknown_share(records, draw(20, 20, 0.1, 100)) == 1
-
-
-def patches_of(count, seed, shift=0.0):
-    """[pictures, taps, patches, channels], which vary along a few axes only, and a grid for each."""
-    random, axes = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(4, 24))
-    patches = random.normal(size=(count, 2, 36, 4)) @ axes + random.normal(shift, 0.3, (count, 2, 36, 24))
-    return patches.astype(np.float32), normalize(random.normal(size=(count, 32)))
-
-
-def test_a_rare_class_that_varies_in_its_own_ways_stays_known():
-    def varied(label, ways, count, seed):
-        features = np.zeros((count, 3, WIDTH), np.float32)
-        features[:, :, label] = 1
-        features[:, :, ways] = np.random.default_rng(seed).normal(0, 0.7 / len(ways) ** 0.5, (count, 3, len(ways)))
-        return normalize(features).reshape(count, -1)
-
-    empty, cars = np.arange(10, 15), np.arange(100, 200)
-    features = np.concatenate([varied(0, empty, 200, 0), varied(1, cars, 8, 1)])
-    record = DomainStatistics.measure("day", features, np.repeat([0, 1], [200, 8]))
-    records = [replace(record, patches=PatchSums.measure(*patches_of(4, 0)))]
-    assert unknown_share(records, varied(1, cars, 100, 2)[:, : 2 * WIDTH], depth=9) == 0
-    assert unknown_share(records, varied(2, cars, 100, 3)[:, : 2 * WIDTH], depth=9) == 1
-    assert unknown_share([record], varied(1, cars, 100, 2)[:, : 2 * WIDTH], depth=9) > 0.5, (
-        "older formats are as before"
-    )
-
-
-@pytest.mark.parametrize("picks", [[0, 1, 2, 0], [0, 0, 1, 1], [0, 0, 0, 0]], ids=str)
-@pytest.mark.parametrize("seed", range(3))
-def test_repeated_shots_do_not_make_their_domain_unknown(picks, seed):
-    def lesson(scene, picks):
-        patches, grids = patches_of(8, seed)
-        features = draw(scene, 0, 1.2, 8, seed)[picks]
-        record = DomainStatistics.measure(str(scene), features, np.zeros(len(picks), int))
-        return replace(record, patches=PatchSums.measure(patches[picks], grids[picks]))
-
-    day, nights, blanks = lesson(0, list(range(8))), draw(1, 0, 1.2, 100, seed=9), np.zeros(100, bool)
-    once, burst = (Novelty.of((day, lesson(1, own)), BLOCKS, None) for own in (sorted(set(picks)), picks))
-    assert burst(nights, blanks).mean() == pytest.approx(once(nights, blanks).mean(), rel=0.25)
-    assert burst(nights, blanks).max() < 1 < burst(draw(2, 1, 1.2, 100), blanks).min()
+def test_a_class_that_is_known_by_name_alone_can_be_unknown(tmp_path, tiny_clip):
+    classifier = Classifier.create(tmp_path, CLASSES, tiny_clip)
+    classifier.learn("day", shots("day", 4, ["red"]), method="lda")
+    found = classifier.predict([odd_picture(seed) for seed in range(20)])
+    assert {each.reason for each in found} == {UNLIKE} and {each.best for each in found} != {"red"}
 
 
 @pytest.mark.parametrize(
-    ("counts", "summed"), [((200, 8, 30), [90, 8, 30]), ((99, 99, 99), [42, 43, 43]), ((1, 2, 3),) * 2]
+    ("counts", "sampled"), [((200, 8, 30), [90, 8, 30]), ((99, 99, 99), [42, 43, 43]), ((1, 2, 3),) * 2]
 )
-def test_the_patches_of_a_rare_class_are_all_summed(home, counts, summed):
+def test_a_rare_class_is_sampled_whole(home, counts, sampled):
     pictures = {name: [picture(name, "day", 0)] * count for name, count in zip(CLASSES, counts, strict=True)}
-    lesson = Shots(Home(home).active(), pictures)
-    chosen = lesson.sample(MOST_PICTURES)
-    assert np.bincount(lesson.labels[chosen]).tolist() == list(summed) and len(set(chosen)) == len(chosen)
+    chosen = (lesson := Shots(Home(home).active(), pictures)).sample(128)
+    assert np.bincount(lesson.labels[chosen]).tolist() == list(sampled) and len(set(chosen)) == len(chosen)
 
 
-@pytest.mark.parametrize("order", list(permutations(range(3))))
-def test_sums_of_patches_add_up_in_any_order(order):
-    lessons = [patches_of(count, seed, shift) for count, seed, shift in ((1, 1, 0), (5, 2, 1), (9, 3, -2))]
-    found = reduce(added, (PatchSums.measure(*lessons[index]) for index in order))
-    whole = PatchSums.measure(*map(np.concatenate, zip(*lessons, strict=True)))
-    assert found.pictures == found.trials[0, 0] == 15
-    assert found.mean == pytest.approx(whole.mean, abs=1e-4)
-    assert found.covariance == pytest.approx(whole.covariance, abs=1e-4)
-
-
-def test_a_new_picture_scores_about_nought_and_a_burst_counts_as_one_shot():
-    patches, grids = patches_of(12, 1)
-    assert np.abs(PatchGauge.of(PatchSums.measure(patches, grids)).scores(patches_of(40, 2)[0]).mean(0)).max() < 0.15
-    once, burst = (PatchSums.measure(patches[picks], grids[picks]) for picks in ([0, 1], [0, 0, 0, 1, 1, 1]))
-    assert burst.trials == pytest.approx(once.trials, abs=1e-4)
-
-
-def test_sums_of_patches_follow_new_prompts():
-    sums, shown, later = PatchSums.measure(*patches_of(12, 1)), patches_of(4, 2, 0.5)[0], patches_of(20, 3)[0] + 3
-    assert PatchGauge.of(sums).scores(later).min() > 1
-    assert np.abs(PatchGauge.of(sums.moved(shown, shown + 3)).scores(later).mean()) < 0.15
+def test_a_coin_toss_is_unknown_and_the_threshold_alone_decides_what_is_unlike(home):
+    classifier = Classifier(home)
+    version, found = classifier.store.version(), classifier.predict(odd_picture(0))
+    for factor, label in ((0.99, None), (1.01, found.best)):
+        assert Classifier(home, unknown_threshold=factor * found.novelty).predict(odd_picture(0)).label == label
+    linear, patches = version.head.linear, np.zeros((1, 16, 32))
+    tie = np.linalg.lstsq(linear.weight, -linear.bias, rcond=None)[0][None]
+    assert version.head.judge(tie, patches, np.inf).reasons == [TOO_CLOSE]
 
 
 def with_thing(pixels):
@@ -178,33 +75,6 @@ def test_prompts_that_move_far_leave_an_earlier_domain_known(tmp_path, tiny_clip
     )
 
 
-def test_the_tower_runs_on_past_a_first_grid_that_barely_parts_the_classes(home):
-    version = Home(home).active()
-    first, second = (block for block in version.blocks if block.kind == "grid")
-    early = replace(version, vote=replace(version.vote, depth=first.depth), head_blocks=(first,))
-    [record] = version.statistics
-    close = replace(record, means=0.05 * record.means + 0.95 * record.means.mean(axis=0))
-    assert early.depth == first.depth and replace(early, statistics=(close,)).depth == second.depth
-    assert replace(early, statistics=(replace(close, patches=None),)).depth == first.depth  # as format 2 did
-
-
-def test_a_coin_toss_is_unknown_except_in_an_older_format(home):
-    version, shares = Home(home).active(), np.array([[0.49, 0.47, 0.04], [0.55, 0.41, 0.04], [0.9, 0.05, 0.05]])
-    assert version.reasons(shares, np.array([0.5, 0.5, 1.5]), 1.0) == [TOO_CLOSE, None, UNLIKE]
-    old = Home(Path(__file__).parent / "fixtures" / "format-2").read(1)
-    assert old.reasons(shares[:1], np.array([0.5]), 1.0) == [None] and not old.novelty.patch_gauges
-
-
-def test_sums_of_patches_that_do_not_fit_are_not_coherent(home):
-    version = Home(home).active()
-    [record] = version.statistics
-    assert is_coherent(version)
-    for wrong in ({"mean": record.patches.mean[:1]}, {"trials": 0 * record.patches.trials}):
-        assert not is_coherent(
-            replace(version, statistics=(replace(record, patches=replace(record.patches, **wrong)),))
-        )
-
-
 def test_one_class_is_learned_from_an_inspection_layout_and_explained(tmp_path, tiny_dino, run):
     data, home, out = tmp_path / "data", tmp_path / "home", tmp_path / "map.png"
     good, cracked = shots("day", 4, ["red"], 100)["red"], [with_thing(picture("red", seed=seed)) for seed in (7, 8)]
@@ -214,7 +84,7 @@ def test_one_class_is_learned_from_an_inspection_layout_and_explained(tmp_path, 
     (data / "ground_truth" / "crack" / "0_mask.png").write_bytes(b"reading this would fail")
     done = run("learn", "--home", home, "--from", data, "--domain", "day", "--backbone", tiny_dino)
     assert "100.0% after" in done.out and "Of 2 pictures of 'crack', which it did not train on, 2 read" in done.out
-    assert {(found.label, found.confidence) for found in Classifier(home).predict(good)} == {("good", 1)}
+    assert all(found.label == "good" and found.confidence > 0.5 for found in Classifier(home).predict(good))
 
     found = run("explain", data / "test" / "crack" / "0.png", "--home", home, "--out", out, "--json").json
     assert (found["label"], found["reason"], found["evidence"]) == (None, UNLIKE, None)

@@ -112,12 +112,12 @@ def test_a_lone_home_takes_a_second_view_and_keeps_its_settings(home):
 
 
 @pytest.mark.parametrize("is_lone", [True, False])
-def test_a_lesson_replaces_what_was_seen_through_a_region_that_is_gone(tmp_path, home, is_lone):
+def test_a_lesson_after_any_change_of_region_keeps_the_earlier_ones(tmp_path, home, is_lone):
     classifier = Classifier(home if is_lone else one_view(tmp_path / "site", home, [0, 0, 1, 0.9]))
-    for region, count, total in (("0,0,0.9,1", 2, 2), ("0,0,0.9,1", 3, 5), ("0,0,0.8,1", 1, 1)):
-        assert classifier.set_region(region).stale_domains == (["day"] if count == total else [])
-        classifier.learn("day", shots("day", count, first_seed=10 * count), method="lda", force=True)
-        assert [record.counts.tolist() for record in classifier.store.version().statistics] == [[total] * 3]
+    for region, count, total, is_new in (("0,0,0.99,1", 2, 8, 1), ("0,0,0.99,1", 3, 11, 0), ("0,0,0.991,1", 1, 12, 1)):
+        assert classifier.set_region(region).stale_domains == ["day"] * is_new
+        assert classifier.learn("day", shots("day", count, first_seed=10 * count), method="lda").activated
+        assert classifier.store.version().shots == 3 * total
         assert classifier.status().stale_domains == []
 
 

@@ -174,7 +174,9 @@ def test_tokens_a_lost_camera_and_restarts(owner, start, site, yard):
     owner.sees("The 2 waiting shots went")
 
     served.wait_until(available=True)
-    add_shots(served, left="red", right="green")
+    for _ in range(2):  # prompts need shots to hold out
+        served.wait_for_frames()
+        add_shots(served, left="red", right="green")
     served.post("learn", domain="<i>night</i>", method="pgo-lda", epochs=10_000, force=True)
     owner.visit("Teach")
     owner.sees("It is being refined")

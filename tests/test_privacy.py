@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from edge_fsdil.versions.file import read_version
+from edge_fsdil.versions.file import read_summary, read_version
 from pictures import CLASSES
 from services import Served
 
@@ -77,12 +77,18 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
     assert any(home in path.parents for path in written)
     assert [path for path in written if not any(folder in path.parents for folder in ours)] == []
 
-    # One write for each version and each move of the pointer, one of the settings, and two of the lesson's marker.
+    # One write for each version, part and move of the pointer, one of the settings, and two of the lesson's marker.
     files = [path for path in home.rglob("*") if path.is_file() and path.stat().st_size]
     versions = [f"{number:06}.safetensors" for number in range(last + 1)]
-    assert sorted(path.name for path in files) == [*versions, "active.json", "config.toml", "events.sqlite"]
+    parts = {f"{digest}.part" for name in versions for digest in read_summary(home / "versions" / name).parts.values()}
+    assert sorted(path.name for path in files if path.name not in parts) == [
+        *versions,
+        "active.json",
+        "config.toml",
+        "events.sqlite",
+    ]
     in_home = [path.name for path in written if home in path.parents and not path.name.endswith(".lock")]
-    assert sum(name.startswith(".partial") for name in in_home) == 2 * len(versions) + 1 + 2
+    assert sum(name.startswith(".partial") for name in in_home) == 2 * len(versions) + len(parts) + 1 + 2
     assert {name for name in in_home if not name.startswith(".partial")} == {"events.sqlite", "events.sqlite-journal"}
     assert home.stat().st_mode & 0o077 == 0 and all(path.stat().st_mode & 0o077 == 0 for path in files)
 
@@ -91,8 +97,9 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
         assert all(len(line) < 300 and "X'" not in line for line in history.iterdump() if line.startswith("INSERT"))
 
     # Every tensor is a parameter or a sum of features, and the file holds next to nothing beside them.
-    newest = home / "versions" / versions[-1]
-    tensors, width = load_file(newest), sum(block.width for block in read_version(newest).blocks)
-    assert all(array.dtype.kind == "f" or array.ndim == 1 for array in tensors.values())
-    assert all(array.shape[-1:] <= (width,) for array in tensors.values())
-    assert newest.stat().st_size < sum(array.nbytes for array in tensors.values()) + 8000
+    width = read_version(home / "versions" / versions[-1]).spans[-1].stop
+    for path in (home / "versions").iterdir():
+        tensors = load_file(path)
+        assert all(array.dtype.kind == "f" or array.ndim == 1 for array in tensors.values())
+        assert all(array.shape[-1:] <= (width,) for array in tensors.values())
+        assert path.stat().st_size < sum(array.nbytes for array in tensors.values()) + 8000

@@ -10,13 +10,13 @@ from PIL import Image
 
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Prediction, Reading
+from edge_fsdil.head.head import UNLIKE
 from edge_fsdil.site import meters as meters_module
 from edge_fsdil.site.digits import FALLS, TOO_FAST, UNCLEAR
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.meters import Meters, Odometer, number_of
 from edge_fsdil.site.rules import Meter
 from edge_fsdil.site.states import State, StateTable
-from edge_fsdil.versions.version import UNLIKE
 from pictures import CLASSES
 from services import Receiver, Running
 from sites import record, two_bays, write_site

@@ -166,7 +166,7 @@ def test_a_moved_camera_is_scored_as_it_would_be_watched_and_nothing_is_stored(h
     frames = write_folder(tmp_path / "frames", {"monday": [yard("red"), yard("green", x=8), yard("red", x=20)]})
     (table := tmp_path / "labels.csv").write_text("frame,view,label\n0,sign,red\n1,sign,green\n2,sign,red\n")
     lenient, before = Site(site, unknown_threshold=1e9), contents(site)
-    assert lenient.score(frames, table)["signs"].per_class["green"] == 0 and contents(site) == before
+    assert Site(site).score(frames, table)["signs"].per_class["green"] == 0 and contents(site) == before
     Position(SiteFolder(site, {}).setup(), "yard", "lesson").steady_still(Frame.of(yard(), 0, 0))
     found = lenient.score(frames, table)["signs"]
     assert (found.right, found.reasons) == (2, {MOVED: 1})

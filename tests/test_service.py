@@ -22,7 +22,7 @@ def png(pixels):
 
 @pytest.fixture
 def served(home, camera):
-    with closing(Running(home, camera.url, unsure_frames=1, unknown_threshold=0.1)) as running:
+    with closing(Running(home, camera.url, unsure_frames=1)) as running:
         yield running
 
 

@@ -173,7 +173,7 @@ def test_views_of_one_classifier_pool_what_they_learn(tmp_path, tiny_dino, run):
         frames = {name: [two_bays((name, "yellow")[::order], seed=seed) for seed in range(3)] for name in CLASSES}
         flags = ("--from", write_folder(tmp_path / view, frames), "--backbone", tiny_dino, "--method", "lda")
         run("learn", "--site", site, "--view", view, "--domain", "day", *flags)
-    assert sum(record.counts.sum() for record in Home(site / "bays").active().statistics) == 18
+    assert Home(site / "bays").active().shots == 18
     assert Site(site).classifier("bays").score(shots("day", 3, first_seed=50)).accuracy == 100
 
 

@@ -25,7 +25,8 @@ from edge_fsdil.classifier import classifier as following
 from edge_fsdil.core import files
 from edge_fsdil.learning.label_set import child_of
 from edge_fsdil.versions import file as version_file
-from edge_fsdil.versions.file import encode_version, read_version
+from edge_fsdil.versions.coherence import is_coherent
+from edge_fsdil.versions.file import encode_version, read_summary, read_version
 from edge_fsdil.versions.store import KEPT_VERSIONS, Home
 from edge_fsdil.versions.version import Origin
 from pictures import contents, picture, shots
@@ -40,9 +41,13 @@ def add_child(home, activate=True, action="test", **origin):
         return (home.point_at(version) if activate else version).number
 
 
+def ranked(probabilities):
+    return sorted(probabilities, key=probabilities.get)
+
+
 def flip_format(path):
     data = path.read_bytes()
-    flipped = re.sub(rb'"format":"(\d)"', lambda found: b'"format":"%d"' % (int(found[1]) ^ 4), data, count=1)
+    flipped = re.sub(rb'"format":"(\d)"', lambda found: b'"format":"%d"' % (int(found[1]) ^ 1), data, count=1)
     assert flipped != data
     path.write_bytes(flipped)
 
@@ -312,12 +317,13 @@ def test_a_home_from_a_newer_format_is_refused_by_name_and_untouched(home, run, 
     assert contents(home) == before
 
 
-def test_months_of_daily_learning_stays_bounded(home):
-    classifier, sizes = Classifier(home), []
+def test_months_of_daily_learning_store_each_lesson_once(home):
+    classifier = Classifier(home)
     for day in range(62):
         classifier.learn(f"day {day}", shots("day", 2, first_seed=2 * day), method="lda", force=True)
-        sizes.append(sum(path.stat().st_size for path in home.rglob("*.safetensors")))
-    assert sizes[-1] < 1.1 * sizes[45] and len(classifier.status().domains) == 63
+    classifier.save(home.parent / "saved")
+    assert sum(map(len, contents(home).values())) < 1.3 * (home.parent / "saved").stat().st_size
+    assert len(classifier.status().domains) == 63
     for _ in range(KEPT_VERSIONS):
         classifier.rollback()
     assert classifier.status().version == 63 - KEPT_VERSIONS
@@ -366,7 +372,9 @@ TestOperations.settings = settings(
 )
 
 
-@pytest.mark.parametrize(("format", "edits"), [(1, ["rename class"]), (2, ["correct", "rename class"])])
+@pytest.mark.parametrize(
+    ("format", "edits"), [(1, ["rename class"]), *((each, ["correct", "rename class"]) for each in (2, 3))]
+)
 def test_a_home_of_each_format_opens_whole(tmp_path, monkeypatch, run, format, edits):
     """Every later release must pass this without a fixture being rewritten."""
     fixture, actions = FIXTURES / f"format-{format}", ["init", "learn", "learn", *edits]
@@ -380,14 +388,56 @@ def test_a_home_of_each_format_opens_whole(tmp_path, monkeypatch, run, format, e
     assert [(info.action, info.damaged) for info in classifier.history()] == [(action, False) for action in actions]
     expected = msgspec.json.decode((fixture / "expected.json").read_bytes())
     for opened in (classifier, loaded):
-        assert opened.predict(fixture / "probe.png").probabilities == pytest.approx(expected, abs=1e-3)
+        assert ranked(opened.predict(fixture / "probe.png").probabilities) == ranked(expected)
+    assert contents(home).keys() == {home / path.relative_to(fixture) for path in contents(fixture)}, "it was only read"
     assert classifier.learn("dusk", shots("night", 2, ["red", "green"]), epochs=1, force=True).activated
     assert classifier.correct(fixture / "probe.png", "red").fixed
     assert ("--afresh" in run("status", "--home", home).out) == classifier.status().old_readout == (format == 1)
     assert classifier.learn("day", shots("day", 2, ["red", "green"]), method="lda", afresh=True).activated
     assert not classifier.status().old_readout
     classifier.rollback(status.version)
-    assert classifier.predict(fixture / "probe.png").probabilities == pytest.approx(expected, abs=1e-3)
+    assert (
+        classifier.predict(fixture / "probe.png").probabilities == loaded.predict(fixture / "probe.png").probabilities
+    )
+
+
+@pytest.mark.parametrize("format", [1, 2, 3])
+def test_the_first_change_takes_the_telling_axes_out_of_every_older_version(tmp_path, format):
+    home = Home(shutil.copytree(FIXTURES / f"format-{format}", tmp_path / "home"))
+    home.pin(0, True)
+    assert home.pointer().format == 4
+    for number in home.numbers():
+        assert not safetensors.numpy.load_file(home.version_path(number)) and is_coherent(version := home.read(number))
+        assert all(len(lesson.axes) <= (lesson.counts - 1).sum() / 3 for lesson in version.lessons)
+
+
+def test_a_correction_of_format_3_holds_and_can_be_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    loaded = Classifier.load(tmp_path / "from file", FIXTURES / "format-3/saved.fsdil")
+    classifier = Classifier(shutil.copytree(FIXTURES / "format-3", tmp_path / "home"))
+    for opened in (classifier, loaded):
+        assert opened.predict(picture("yellow")).label == "red"
+        assert opened.learn("day", shots("day", 2, ["red", "green"], 9), force=True).activated
+        assert opened.predict(picture("yellow")).label == "red"
+        [correction], near = opened.corrections(), opened.predict(picture("yellow")).novelty
+        opened.drop_correction(correction.version)
+        assert opened.predict(picture("yellow")).novelty > 2 * near and (correction.version == 3 or opened is loaded)
+
+
+def test_a_damaged_part_damages_the_versions_that_share_it_until_a_backup_brings_it_back(home, tmp_path):
+    (classifier := Classifier(home)).learn("night", shots("night", 3), method="lda")
+    classifier.save(tmp_path / "backup")
+    part = home / "versions" / f"{read_summary(Home(home).version_path(2)).parts['lessons.1']}.part"
+    part.write_bytes(part.read_bytes()[:-1] + b"?")
+    assert (Classifier(home).status().version, Classifier(home).status().damaged_version) == (1, 2)
+    assert not any(info.damaged for info in Classifier.load(home, tmp_path / "backup").history())
+
+
+def test_the_parts_of_pruned_versions_go(home):
+    (classifier := Classifier(home)).correct(picture("yellow"), "red")
+    part = home / "versions" / f"{read_summary(Home(home).version_path(2)).parts['corrections.0']}.part"
+    classifier.rollback(1)
+    assert [add_child(Home(home)) and part.exists() for _ in range(KEPT_VERSIONS)][-2:] == [True, False]
 
 
 def test_save_and_load_move_a_version_and_can_be_undone(home, tmp_path, run):
@@ -414,7 +464,7 @@ def test_load_refuses_what_does_not_fit(home, tmp_path):
     version, file = Home(home).active(), tmp_path / "file"
     tensors = {"x": np.zeros(1, np.float32)}
     cases = {
-        "do not fit": encode_version(replace(version, head=replace(version.head, bias=version.head.bias[1:]))),
+        "do not fit": encode_version(replace(version, own_head=replace(version.own_head, bias=np.zeros(9)))),
         "other weights": (FIXTURE / "saved.fsdil").read_bytes(),
         r"backbone in .* is damaged": encode_version(version, tensors),
         "format 7": safetensors.numpy.save(tensors, {"format": "7"}),

@@ -47,6 +47,6 @@ def test_the_pages_lesson_is_learned_again_in_its_place_with_a_suspect_put_right
     job.amend({slip.id: label})
     wait_for(lambda: not job.is_running())
     assert (job.latest.results["default"].suspects, held.shots) == ([], [])
-    assert [record.counts.tolist() for record in classifier.store.version().statistics] == [[6, 6, 6], counts]
+    assert [lesson.counts.tolist() for lesson in classifier.store.version().lessons] == [[6, 6, 6], counts]
     with pytest.raises(ConflictError, match="gone"):
         job.suspect(slip.id)

@@ -90,7 +90,7 @@ def test_both_towers_equal_open_clip(tiny_clip):
         >= 0.9999
     )
     texts = open_clip.tokenize([f"a photo of a {name}." for name in names])
-    assert least_cosine(version.head.weight, model.encode_text(texts)) >= 0.9999
+    assert least_cosine(version.own_head.weight, model.encode_text(texts)) >= 0.9999
 
 
 def test_prompts_sit_where_the_method_puts_them(tiny_clip):
@@ -113,7 +113,7 @@ def test_neutral_text_tokens_change_nothing(tiny_clip):
         tokens, 3, 1
     )
     prompted = TorchEngine(make_tower(backbone, load_weights(backbone), "text")).embed(inputs)
-    assert least_cosine(prompted, torch.tensor(version.head.weight)) >= 0.99999
+    assert least_cosine(prompted, torch.tensor(version.own_head.weight)) >= 0.99999
 
 
 @pytest.mark.parametrize(("precision", "least"), [("fp32", 0.9999), ("fp16", 0.99)])

@@ -10,7 +10,7 @@ from edge_fsdil.site.held import HeldPicture, HeldPictures
 from edge_fsdil.site.lesson_job import LessonJob
 from edge_fsdil.site.states import StateTable
 from edge_fsdil.versions import store
-from pictures import CLASSES, picture
+from pictures import CLASSES, odd_picture, picture, shots
 from sites import write_site
 
 
@@ -29,7 +29,7 @@ def test_a_pinned_version_stays_and_a_rollback_counts_what_goes(home, run, monke
     monkeypatch.setattr(store, "KEPT_VERSIONS", 1)
     classifier = Classifier(home)
     for seed in range(6):
-        classifier.correct(picture("red", seed=50 + seed), "red")
+        classifier.correct(odd_picture(seed), "red")
         if seed == 1:
             assert "pinned" in run("history", "--home", home, "--pin", 3).out
     assert [info.version for info in classifier.history()] == [0, 1, 3, 6, 7]
@@ -75,9 +75,9 @@ def test_one_moved_view_of_several_asks_to_be_taught_again(home, tmp_path):
     site = write_site(tmp_path / "site", 0, home)
     left, right = (Classifier(site, view=view) for view in ("left", "right"))
     for classifier in (left, right):
-        classifier.correct(picture("red"), "red", domain="day")
+        classifier.learn("day", shots("day", 1), method="lda", force=True)
     assert left.status().stale_domains == [] and left.set_region("0.1,0,0.4,1").stale_domains == ["day"]
-    left.correct(picture("red"), "red", domain="day")
+    left.learn("day", shots("day", 1), method="lda", force=True)
     assert left.status().stale_domains == []
 
 

@@ -1,10 +1,11 @@
 """What lessons, corrections and merges do. DIR is laid out as for `evaluate`, and accuracies are of the best class.
 
-growth           Disk use and `learn` time as domains, classes and pictures grow, on pictures of noise.
+growth DIR       40 lessons of 4 shots and 200 corrections: the bytes that each writes, and the home's.
 suspects DIR     A tenth of each domain's training labels are flipped: how many are named, and how many honest ones.
 corrections DIR  After the base domain's folder and 4 shots of each other, test pictures are corrected as an owner
                  would: one that is wrong by then or, if none is left, the least sure. The others keep the score.
 merge DIR        The same lessons on one device, against one device for each later domain and a merge of their files.
+alone DIR        Only the class --normal is learned, from every domain's whole folder. The rest should read unknown.
 """
 
 import argparse
@@ -24,10 +25,8 @@ from edge_fsdil.core.arrays import Array, chunks
 from edge_fsdil.learning.shots import choose_shots
 from edge_fsdil.measure.protocol import Stage, domain_protocol
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
-from edge_fsdil.model.readout import features_of
 
 SHOTS, FLIPPED = 4, 0.1
-RANDOM = np.random.default_rng(0)
 
 
 class Exam:
@@ -35,18 +34,18 @@ class Exam:
 
     def __init__(self, classifier: Classifier, stages: list[Stage]) -> None:
         self._classifier, version = classifier, classifier.store.version()
-        tower, layers = classifier.store.encoder(version), version.backbone.architecture.image.layers
+        tower = classifier.store.encoder(version)
         pictures = [(file, name) for stage in stages for name, own in stage.test.items() for file in own]
         self.files, self.names = zip(*pictures, strict=True)
         self._labels, parts = np.array([version.class_index(name) for name in self.names]), []
         for some in chunks(len(pictures), 32):
             images = np.stack([prepare(file, version.backbone.image_size) for file in self.files[some]])
-            parts.append(features_of(version.prompts.read(tower.read, layers, images)[0], version.blocks))
-        self._features = np.concatenate(parts)
+            parts.append(version.see(tower.read, images)[:2])
+        self._features, self._patches = (np.concatenate(each) for each in zip(*parts, strict=True))
 
     def marks(self) -> tuple[Array, Array]:
         """For each picture: whether its best class is right, and the right class's share."""
-        probabilities = self._classifier.store.version().probabilities(self._features)
+        probabilities = self._classifier.store.version().head.judge(self._features, self._patches).probabilities
         return probabilities.argmax(axis=1) == self._labels, probabilities[np.arange(len(self.files)), self._labels]
 
 
@@ -129,66 +128,58 @@ def merge(scratch: Path, given: argparse.Namespace) -> dict[str, Any]:
     return accuracies | {"pictures": len(merged), "objections": done.objections}
 
 
-def lesson(names: list[str], shots: int) -> dict[str, list[np.ndarray]]:
-    return {name: list(RANDOM.integers(0, 256, (shots, 8, 8, 3), np.uint8)) for name in names}
+def growth(scratch: Path, given: argparse.Namespace) -> dict[str, Any]:
+    stages = stages_of(given)
+    classifier = Classifier.create(scratch / "home", stages[0].train, given.backbone, given.image_size)
+    tests = [each for stage in stages for each in stage.tests]
+    written: dict[str, list[float]] = {"lesson": [], "correction": []}
 
+    def sizes() -> dict[Path, float]:
+        return {path: path.stat().st_size / 1e6 for path in classifier.home.rglob("*") if path.is_file()}
 
-def report(what: str, classifier: Classifier, shots: int, **settings: Any) -> None:
-    result = classifier.learn(what, lesson(classifier.status().classes, shots), force=True, **settings)
-    sizes = [path.stat().st_size / 1e6 for path in sorted(classifier.home.rglob("*.safetensors"))]
-    figures = {
-        "images": result.images,
-        "seconds": result.seconds,
-        "version_mb": round(sizes[-1], 1),
-        "home_mb": round(sum(sizes), 1),
+    for step, at in enumerate(np.random.default_rng(given.seed).permutation(len(tests))[:240]):
+        before, stage = sizes(), stages[step // 6 % len(stages)]
+        if step % 6:
+            classifier.correct(*tests[at])
+        else:
+            classifier.learn(stage.name, choose_shots(stage.train, SHOTS, step)[0], method=given.method, force=True)
+        new = sum(size for path, size in sizes().items() if path not in before)
+        written["correction" if step % 6 else "lesson"].append(new)
+    held = classifier.corrections()
+    classifier.drop_correction(held[0].version)
+    return {f"most_mb_for_a_{kind}": round(max(own), 3) for kind, own in written.items()} | {
+        "home_mb": round(sum(sizes().values()), 1),
+        "corrections_held": len(held),
+        "after_dropping_the_first": len(classifier.corrections()),
     }
-    print(json.dumps({what: figures | settings}), flush=True)
 
 
-def growth(scratch: Path, given: argparse.Namespace) -> None:
-    def create(count: int) -> Classifier:
-        return Classifier.create(
-            scratch / str(count), [f"part {n}" for n in range(count)], given.backbone, given.image_size
-        )
-
-    classifier = create(3)
-    report("domain 1", classifier, 4, epochs=2)
-    for number in range(2, 31):
-        if number in (2, 10, 30):
-            report(f"domain {number}", classifier, 4, epochs=2)
-        else:  # the closed-form method stores as much, in less time
-            classifier.learn(f"domain {number}", lesson(classifier.status().classes, 4), method="lda", force=True)
-    classifier = create(24)
-    classifier.learn("domain 1", lesson(classifier.status().classes, 16), method="lda", force=True)
-    for number in range(2, 10):
-        classifier.learn(f"domain {number}", lesson(classifier.status().classes, 4), method="lda", force=True)
-    report("24 classes, domain 10", classifier, 4, epochs=1)
-    report("345 classes", create(345), 4, method="lda")
-    classifier = create(2)
-    for shots in (12, 120):
-        report(f"{2 * shots} pictures", classifier, shots, epochs=1, projection=False)
-        pictures, started = lesson(classifier.status().classes, shots), time.perf_counter()
-        classifier.score(pictures)
-        print(json.dumps({f"score of {2 * shots} pictures": round(time.perf_counter() - started, 2)}), flush=True)
+def alone(scratch: Path, given: argparse.Namespace) -> dict[str, Any]:
+    stages = stages_of(given)
+    classifier = Classifier.create(scratch / "home", [given.normal], given.backbone, given.image_size)
+    for stage in stages:
+        classifier.learn(stage.name, {given.normal: stage.train[given.normal]})
+    score = classifier.score({name: [each for stage in stages for each in stage.test[name]] for name in stages[0].test})
+    return {"auroc": score.auroc} | {
+        f"{name}, unknown": f"{own.unknown} of {own.images}" for name, own in score.by_label.items()
+    }
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (growth, suspects, corrections, merge)}
+    measures = {measure.__name__: measure for measure in (growth, suspects, corrections, merge, alone)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=measures)
-    parser.add_argument("folder", type=Path, metavar="DIR", nargs="?")
+    parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--domains", help="Their order, separated by commas.")
     parser.add_argument("--count", type=int, default=40, help="Of corrections.")
+    parser.add_argument("--normal", help="The class for `alone`.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--method", default="lda")
     parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
     parser.add_argument("--image-size", type=int)
     given = parser.parse_args()
-    if (given.folder is None) != (given.measure == "growth"):
-        parser.error("growth takes no DIR, and the others need one.")
     with TemporaryDirectory() as place:
-        if figures := measures[given.measure](Path(place), given):
-            print(json.dumps(figures), flush=True)
+        print(json.dumps(measures[given.measure](Path(place), given)))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,6 @@ in DIR counts as a class, and those with nine pictures or more lend eight that t
 import argparse
 import json
 import string
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,10 +21,8 @@ from edge_fsdil import Classifier
 from edge_fsdil.cameras.folders import picture_files
 from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.core.arrays import Array, chunks
-from edge_fsdil.learning.correction import without_layout
-from edge_fsdil.model.backbone import SMALL_BACKBONE
-from edge_fsdil.model.readout import features_of, part
-from edge_fsdil.versions.statistics import DomainStatistics
+from edge_fsdil.head.corrections import sketch_of
+from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.versions.version import Version
 
 DECODED_SIZE, SHOWN_SIZE = 56, 168
@@ -71,12 +67,6 @@ def decode(features: Array, pixels: Array, wanted: Array) -> tuple[Array, float]
     return predicted(wanted - centre, best), 1 - errors[best] / float(((pixels[:held] - grey) ** 2).mean())
 
 
-def as_corrections(version: Version, features: Array, folders: Array) -> Callable[[Array], Array]:
-    """What a classifier that was taught these pictures would store of others."""
-    taught = replace(version, statistics=(DomainStatistics.measure("taught", features, folders),))
-    return lambda rows: np.stack([without_layout(taught, row) for row in rows])
-
-
 def of_one_picture(version: Version, features: Array, pixels: Array, folders: Array) -> dict[str, float]:
     """The decoder of corrections is fitted on corrections, as by someone who knows how they are stored."""
     groups = [own[:8] for folder in range(folders.max() + 1) if len(own := np.flatnonzero(folders == folder)) > 8]
@@ -84,7 +74,7 @@ def of_one_picture(version: Version, features: Array, pixels: Array, folders: Ar
         return {}
     members = np.concatenate(groups[: len(features) // 32 + 1])
     rest = np.setdiff1d(np.arange(len(features)), members)
-    kept = as_corrections(version, features[rest], folders[rest])(features)
+    kept = sketch_of(features, version.spans)
     found = {"correction": decode(kept[rest], pixels[rest], kept[members])[0]}
     whole = decode(features[rest], pixels[rest], features[members])[0]
     for shots in (1, 2, 8):  # the decoder is linear, so a mean decodes to the mean
@@ -105,17 +95,16 @@ def measure(home: Path, arguments: argparse.Namespace) -> None:
     classifier.learn("one shot each", lesson, method="lda", force=True)
     version = classifier.store.version()
     tower = classifier.store.encoder(version)
-    blocks, layers, stored = version.blocks, version.backbone.architecture.image.layers, version.statistics[0].means
+    stored = version.lessons[0].means
 
     images, folders = decoder_pictures(arguments.folder, arguments.count, size, arguments.pictures)
-    outputs = (version.prompts.read(tower.read, layers, images[some])[0] for some in chunks(len(images), 32))
-    features = np.concatenate([features_of(each, blocks) for each in outputs])
+    features = np.concatenate([version.see(tower.read, images[some])[0] for some in chunks(len(images), 32)])
     pixels = np.stack([resized(image, DECODED_SIZE).ravel() for image in images]).astype(np.float32)
     rows, explained = [secrets], {}
     for name, kept in {
-        "embedding": lambda rows: part(rows, blocks, blocks[-1:]),
+        "embedding": lambda rows: rows[:, version.spans[-1]],
         "read-out": lambda rows: rows,
-        "correction": as_corrections(version, features, folders),
+        "correction": lambda rows: sketch_of(rows, version.spans),
     }.items():
         decoded, explained[name] = decode(kept(features), pixels, kept(stored))
         rows.append(list(decoded.clip(0, 255).astype(np.uint8).reshape(-1, DECODED_SIZE, DECODED_SIZE, 3)))
@@ -133,7 +122,7 @@ if __name__ == "__main__":
     parser.add_argument("pictures", type=Path, nargs="*", metavar="PICTURE")
     parser.add_argument("--out", type=Path, required=True, help="The sheet, such as sheet.png.")
     parser.add_argument("--count", type=int, default=2500, help="The most pictures to take from DIR.")
-    parser.add_argument("--backbone", default=SMALL_BACKBONE)
-    parser.add_argument("--image-size", type=int, default=112)
+    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
+    parser.add_argument("--image-size", type=int, default=160)
     with TemporaryDirectory() as place:
         measure(Path(place), parser.parse_args())

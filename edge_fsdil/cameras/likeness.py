@@ -18,7 +18,13 @@ def thumbnail(pixels: Array) -> Array:
 
 def is_unchanged(before: Array, now: Array) -> bool:
     """Of two thumbnails. One changed cell is a change, so that a small lamp counts."""
-    return bool(np.abs(now - before).max() <= _NOISE_LEVELS)
+    return bool(are_unchanged(before[None], now)[0])
+
+
+def are_unchanged(earlier: Array, now: Array) -> Array:
+    """The same for each of several earlier ones."""
+    unchanged: Array = np.abs(now - earlier).max(axis=tuple(range(1, earlier.ndim))) <= _NOISE_LEVELS
+    return unchanged
 
 
 def most_varied_indices(frames: Sequence[Array], count: int) -> list[int]:
@@ -33,21 +39,13 @@ def most_varied_indices(frames: Sequence[Array], count: int) -> list[int]:
     return sorted(chosen)
 
 
-def are_blank(images: Array) -> Array:
-    """Which of the images [images, size, size, 3] show nothing but smooth shading and noise."""
-    count, size = images.shape[:2]
-    side = min(_BLANK_CELLS, size)
-    if side < 3:
-        return np.zeros(count, bool)
-    step, margin = size // side, size % side // 2
-    inner = images[:, margin : margin + side * step, margin : margin + side * step]
-    bands = inner.reshape(count, side, step, -1).sum(axis=2, dtype=np.uint16).astype(np.float32)
-    grey = np.tile(np.array([0.299, 0.587, 0.114], np.float32) / step**2, step)
-    cells = (bands.reshape(-1, 3 * step) @ grey).reshape(count, side, side)
-    around = cells[:, :-2, 1:-1] + cells[:, 2:, 1:-1] + cells[:, 1:-1, :-2] + cells[:, 1:-1, 2:]
-    blanks: Array = (cells[:, 1:-1, 1:-1] - around / 4).std(axis=(1, 2)) < _LEAST_DETAIL
-    return blanks
-
-
 def is_blank(pixels: Array) -> bool:
-    return bool(are_blank(pixels[None])[0])
+    """Whether a square picture shows nothing but smooth shading and noise."""
+    side = min(_BLANK_CELLS, len(pixels))
+    if side < 3:
+        return False
+    step, margin = len(pixels) // side, len(pixels) % side // 2
+    grey = pixels[margin : margin + side * step, margin : margin + side * step] @ np.array([0.299, 0.587, 0.114])
+    cells = grey.reshape(side, step, side, step).mean(axis=(1, 3))
+    around = cells[:-2, 1:-1] + cells[2:, 1:-1] + cells[1:-1, :-2] + cells[1:-1, 2:]
+    return bool((cells[1:-1, 1:-1] - around / 4).std() < _LEAST_DETAIL)

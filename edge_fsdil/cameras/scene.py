@@ -1,4 +1,6 @@
-"""A drawn driveway gate, for the demo and for checking engines without anyone's photographs."""
+"""Drawn pictures, which need nobody's photographs: a gate for the demo and the engines' check, and strangers."""
+
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
@@ -28,6 +30,19 @@ def gate_picture(state: str, light: str, seed: int, raining: bool = False) -> Ar
     else:
         pixels = np.asarray(image, float) * random.uniform(0.85, 1.1) + random.normal(0, 3, (_HEIGHT, _WIDTH, 1))
     return pixels.clip(0, 255).astype(np.uint8)
+
+
+@lru_cache(maxsize=32)
+def stranger_picture(seed: int, size: int) -> Array:
+    """A heap of polygons, few or many, grey or gaudy. To a tower it is as strange as an unrelated photograph."""
+    random = np.random.default_rng(seed)
+    image = Image.new("RGB", (size, size), tuple(random.integers(0, 256, 3).tolist()))
+    count, saturation = int(2 ** random.uniform(2, 9)), random.uniform(0, 80)
+    for _ in range(count):
+        corners = random.uniform(0, size, 2) + random.normal(0, size / count**0.4, (random.integers(3, 7), 2))
+        color = (random.uniform(0, 255) + random.normal(0, saturation, 3)).clip(0, 255).astype(int)
+        ImageDraw.Draw(image).polygon(corners.ravel().tolist(), tuple(color.tolist()))
+    return np.asarray(image.filter(ImageFilter.GaussianBlur(random.uniform(0, size / 80))))
 
 
 def _draw_garden(draw: ImageDraw.ImageDraw, random: np.random.Generator) -> None:

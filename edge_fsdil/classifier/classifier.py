@@ -12,21 +12,20 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edge_fsdil.cameras.likeness import are_blank, is_blank
 from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import stamp_of
 from edge_fsdil.core.names import clean_name, name_key, refuse_reserved
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
+from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.correction import corrected
 from edge_fsdil.learning.label_set import child_of, with_classes
-from edge_fsdil.learning.vote import ready_to_learn
-from edge_fsdil.model.readout import Outputs, features_of, looks_of
+from edge_fsdil.learning.shots import VIEWS, view_of
+from edge_fsdil.model.readout import looks_of
 from edge_fsdil.versions.file import DamagedError
-from edge_fsdil.versions.statistics import Sight, outline
-from edge_fsdil.versions.store import CORRECTION, Home, UnreadableError
-from edge_fsdil.versions.version import Origin, Version
+from edge_fsdil.versions.store import Home, UnreadableError
+from edge_fsdil.versions.version import Version
 
 RETRY_SECONDS = 2.0
 
@@ -75,6 +74,14 @@ class Correction:
     seconds: float
     activated: bool
     objections: list[str]  # why it is stored but not active, and what to do
+    replaced: list[int]  # the versions of earlier corrections of the same picture, whose place it takes
+
+
+@dataclass(frozen=True)
+class CorrectionInfo:
+    version: int  # that made it, which may no longer be kept
+    label: str
+    domain: str
 
 
 @dataclass(frozen=True)
@@ -99,15 +106,13 @@ class VersionInfo:
 
 def answer(version: Version, encoder: Encoder, images: Array, threshold: float | Sequence[float] = 1.0) -> list[Answer]:
     """For images [batch, size, size, 3], with one `unknown_threshold` for all or one for each."""
-    outputs, entropies = version.read(encoder.read, images)
-    predictions = predictions_of(version, outputs, entropies, are_blank(images), threshold)
-    return [Answer(*each) for each in zip(predictions, looks_of(outputs), strict=True)]
+    features, patches, entropies = version.see(encoder.read, images)
+    predictions = predictions_of(version, version.head.judge(features, patches, threshold), entropies)
+    return [Answer(*each) for each in zip(predictions, looks_of(patches), strict=True)]
 
 
-def predictions_of(
-    version: Version, outputs: Outputs, entropies: Array | None, blanks: Array, threshold: float | Sequence[float]
-) -> list[Prediction]:
-    probabilities, novelties, reasons = version.verdicts(outputs, blanks, threshold)
+def predictions_of(version: Version, judged: Judged, entropies: Array | None) -> list[Prediction]:
+    probabilities, novelties, reasons = judged
     predictions = []
     for index, reason in enumerate(reasons):
         shares, top, novelty = probabilities[index].tolist(), probabilities[index].argmax(), float(novelties[index])
@@ -128,9 +133,7 @@ def predictions_of(
 
 def taken_away(before: Version, after: Version) -> list[str]:
     """What going from one version to the other leaves behind, in words."""
-    counts = {
-        word: before.pictures(kind) - after.pictures(kind) for word, kind in (("correction", True), ("shot", False))
-    }
+    counts = {"correction": len(before.corrections) - len(after.corrections), "shot": before.shots - after.shots}
     classes = [each.name for each in before.classes if each.id not in after.class_ids]
     return [
         *(f"{count} {word}{'s' * (count > 1)}" for word, count in counts.items() if count > 0),
@@ -190,29 +193,25 @@ class ClassifierStore:
         return self.home
 
     def correct(self, crop: Crop, label: str, domain: str | None, threshold: float) -> Correction:
-        """Add one picture to the statistics of its right class, as a version, active unless the guard objects."""
-        version, images = self.version(), crop.pixels[None]
+        """As a version, which is active unless the guard objects."""
+        version, images = self.version(), np.stack([view_of(crop.pixels, view) for view in range(VIEWS)])
         version.class_index(label)
         domain = None if domain is None else clean_name(domain, "domain")
         encoder, home, started = self.encoder(version), self.written_home(), time.perf_counter()
         with home.changing():
             parent = home.active()
-            entry, start = parent.classes[parent.class_index(label)], ready_to_learn(child_of(parent, CORRECTION))
-            outputs, _ = start.prompts.read(encoder.read, start.backbone.architecture.image.layers, images)
-            features = features_of(outputs, start.blocks)[0]
+            features, patches, _ = parent.see(encoder.read, images)
             if not np.isfinite(features).all():
                 raise EdgeFsdilError(f"{encoder.runtime} gave values that are not finite.", "Try --precision fp32.")
-            reach = parent.novelty.reach_for(features[None], outputs.patches) if parent.novelty else 0.0
-            sight = Sight((outline(crop.region),), is_blank(crop.pixels), reach)
-            spelling = domain and known_spelling(parent, domain)
-            draft, domain, objections = corrected(start, features, entry.id, sight, spelling)
-            origin = Origin(CORRECTION, domain=domain, images=1, label=entry.name, objections=objections)
-            stored = home.store(replace(draft, origin=origin))
+            stored = home.store(corrected(parent, features, label, domain and known_spelling(parent, domain)))
+            objections = list(stored.origin.objections)
             active = parent if objections else home.point_at(stored)
-        was, now = (answer(each, encoder, images, threshold)[0].prediction.label for each in (parent, active))
-        seconds = round(time.perf_counter() - started, 2)
-        outcome = was, now, now == entry.name, seconds, not objections, list(objections)
-        return Correction(stored.number, parent.number, entry.name, domain, *outcome)
+        judged = ((each, each.head.judge(features[:1], patches[:1], threshold)) for each in (parent, active))
+        was, now = (predictions_of(*each, None)[0].label for each in judged)
+        kept, label = {point.number for point in active.corrections}, str(stored.origin.label)
+        replaced = [point.number for point in parent.corrections if point.number and point.number not in kept]
+        outcome = was, now, now == label, round(time.perf_counter() - started, 2), not objections, objections, replaced
+        return Correction(stored.number, parent.number, label, str(stored.origin.domain), *outcome)
 
     def name_class(self, name: str) -> None:
         refuse_reserved(name)
@@ -238,7 +237,7 @@ class ClassifierStore:
             return VersionInfo(number, active=False, damaged=True)
         shown = {field.name for field in fields(VersionInfo)}
         told = {name: value for name, value in msgspec.structs.asdict(version.origin).items() if name in shown}
-        told |= {"all_shots": version.pictures(False), "all_corrections": version.pictures(True)}
+        told |= {"all_shots": version.shots, "all_corrections": len(version.corrections)}
         told["pinned"] = self.home.is_pinned(number)
         return VersionInfo(number, number == self.version().number, False, version.parent, **told)
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
-from edge_fsdil.cameras.likeness import are_blank
 from edge_fsdil.classifier.classifier import Prediction, predictions_of
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.arrays import Array, squared_distances
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.encoder import Encoder
-from edge_fsdil.model.readout import GRID, TAPS_WITH_PATCHES, Outputs, cell_weights, features_of, part, spans
-from edge_fsdil.versions.patches import around_patches, windows_of
+from edge_fsdil.head.patches import around_patches, windows_of
+from edge_fsdil.model.readout import GRID, cell_weights
 from edge_fsdil.versions.version import Version
 
 PANEL_SIZE = 448  # pixels
@@ -35,53 +34,49 @@ class Explanation:
         return Image.fromarray(np.hstack(panels))
 
 
+def has_map(version: Version) -> bool:
+    return any(lesson.has_patches for lesson in version.lessons)
+
+
 def explain(version: Version, encoder: Encoder, pixels: Array, threshold: float = 1.0) -> Explanation:
     """For one crop [size, size, 3], from the same pass as its answer."""
-    if not (version.novelty and version.novelty.patch_gauges):
+    if not has_map(version):
         raise EdgeFsdilError(
             "This classifier has not learned what its pictures' patches look like, so it has no map.",
-            f"Teach it a lesson with `edge-fsdil learn{' --afresh' * version.has_old_readout}`.",
+            "Teach it a lesson with `edge-fsdil learn`.",
         )
-    outputs, entropies = version.read(encoder.read, pixels[None])
-    [prediction] = predictions_of(version, outputs, entropies, are_blank(pixels[None]), threshold)
-    unusual, evidence = version.novelty.map(version.features(outputs), outputs.patches), _evidence(version, outputs)
+    head, (features, patches, entropies) = version.head, version.see(encoder.read, pixels[None])
+    [prediction] = predictions_of(version, head.judge(features, patches, threshold), entropies)
+    novelties = np.where([gauge.patch_mean.size for gauge in head.gauges], head.novelties(features, patches)[0], np.inf)
+    unusual, evidence = head.gauges[novelties.argmin()].map(features, patches), _evidence(version, features, patches[0])
     if not np.isfinite(unusual).all():
         raise EdgeFsdilError(f"{encoder.runtime} gave values that are not finite.", "Try --precision fp32.")
     return Explanation(prediction, _rows(unusual), None if evidence is None else _rows(evidence))
 
 
-def _evidence(version: Version, outputs: Outputs) -> Array | None:
+def _evidence(version: Version, features: Array, patches: Array) -> Array | None:
     """[side, side]. The head is linear in the grids, and they in the patches, so its lead can be shared out.
 
     The lead counts from midway between the two classes' means. The embedding and the maxima have no share in it.
     """
-    head, blocks = version.head, version.head_blocks
-    grids = [block for block in blocks if block.kind == "grid"]
-    if not grids or version.taught.sum() < 2:
+    head, linear = version.head, version.head.linear
+    if version.taught.sum() < 2 or not linear.weight[:, : -version.blocks[-1].width].any():
         return None
-    features = features_of(outputs, blocks)[0]
-    logits = head.weight @ features + head.bias
-    is_best = head.class_ids == version.class_ids[head.probabilities(features[None], version.class_ids).argmax()]
-    rows = [int(np.where(chosen, logits, -np.inf).argmax()) for chosen in (is_best, ~is_best)]
-    means = part(np.concatenate([record.means for record in version.statistics]), version.blocks, blocks)
-    owners, distances = (
-        np.concatenate([each.class_ids for each in version.statistics]),
-        np.square(means - features).sum(1),
-    )
-    middle = means[[np.where(owners == head.class_ids[row], distances, np.inf).argmin() for row in rows]].mean(axis=0)
+    is_taught = np.isin(linear.class_ids, head.mean_ids)
+    logits = np.where(is_taught, linear.rows(features)[0], -np.inf)
+    rows = [logits.argmax(), np.where(linear.class_ids == linear.class_ids[logits.argmax()], -np.inf, logits).argmax()]
+    distances = squared_distances(features, head.means)[0]
+    middle = head.means[[np.where(head.mean_ids == linear.class_ids[row], distances, np.inf).argmin() for row in rows]]
 
-    side = math.isqrt(outputs.patches.shape[2])
-    shares, lead = cell_weights(side), np.zeros(side * side)
-    for block in grids:
-        span = spans(blocks)[block]
-        weight, cells, start = (
-            each[span].reshape(GRID**2, -1) for each in (head.weight[rows[0]] - head.weight[rows[1]], features, middle)
-        )
-        lead += (weight * (cells - start)).sum(axis=1) @ shares
-        if block.tap is not None and block.tap < TAPS_WITH_PATCHES:  # how each patch differs from its cell's average
-            patches = outputs.patches[0, block.tap] / np.linalg.norm(shares @ outputs.patches[0, block.tap])
-            lead += (shares * (weight @ patches.T - (weight * cells).sum(axis=1, keepdims=True))).sum(axis=0)
-    return around_patches(windows_of(lead[None, None, :, None]).ravel(), side)
+    side, direction = math.isqrt(len(patches)), linear.weight[rows[0]] - linear.weight[rows[1]]
+    shares, leads = cell_weights(side), direction * (features[0] - middle.mean(axis=0))
+    grids = [span for block, span in zip(version.blocks, version.spans, strict=True) if block.kind == "grid"]
+    lead = sum(leads[span].reshape(GRID**2, -1).sum(axis=1) for span in grids) @ shares
+    # The first grid also shows how each patch differs from its cell's average.
+    weight, cells = (each[grids[0]].reshape(GRID**2, -1) for each in (direction, features[0]))
+    along = weight @ patches.T / np.linalg.norm(shares @ patches)
+    lead += (shares * (along - (weight * cells).sum(axis=1, keepdims=True))).sum(axis=0)
+    return around_patches(windows_of(lead[:, None]).ravel(), side)
 
 
 def _rows(values: Array) -> list[list[float]]:

@@ -1,7 +1,7 @@
 """A lesson from start to finish, wherever it comes from.
 
-In the first phase the statistics learn it, with no PyTorch, and their version answers at once. In the second the
-prompts are trained from the same start, so that no shot counts twice, and take its place only where they help.
+In the first phase the sums learn it, with no PyTorch, and their version answers at once. In the second the prompts
+are trained from the same start, so that no shot counts twice, and take its place only where they show a gain.
 """
 
 import logging
@@ -13,31 +13,28 @@ from itertools import pairwise
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from edge_fsdil.cameras.pictures import Color
 from edge_fsdil.classifier.classifier import ClassifierStore, answer, known_spelling
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.arrays import evenly
 from edge_fsdil.core.files import locked, write_atomically
 from edge_fsdil.core.names import clean_name
 from edge_fsdil.engines.encoder import Runtime, reference_encoder, shared_encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.learning import label_set
-from edge_fsdil.learning.answers import out_of_fold, suspects_among
+from edge_fsdil.learning.answers import answers_and_suspects
 from edge_fsdil.learning.correction import carried_corrections
-from edge_fsdil.learning.guard import NOT_FINITE, check_none_right, check_one_sided
-from edge_fsdil.learning.learner import learn, warn_of_absent_classes
-from edge_fsdil.learning.methods import DEFAULT_METHOD, METHODS, method_for
+from edge_fsdil.learning.guard import NOT_FINITE
+from edge_fsdil.learning.learner import has_prompts_to_try, learn, warn_of_absent_classes
+from edge_fsdil.learning.methods import METHODS, method_for
 from edge_fsdil.learning.report import Answered, Score
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.shots import Framing, PicturesByClass, Shots
-from edge_fsdil.learning.vote import ready_to_learn
 from edge_fsdil.learning.workbench import Progress, Workbench
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import CORRECTION, DROPPING, RENAMING, Home
-from edge_fsdil.versions.version import Origin, Version
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 
-STATISTICS_ONLY = "lda"
 _FIRST_CHECKED = 6  # held-out pictures that the first version waits for
 _MOST_COMPARED = 16  # shots, with FP32
 _TIE = 0.1  # between two classes this close in probability, any rounding decides
@@ -84,6 +81,7 @@ class LearnResult:
     answers: list[Answered] = field(default_factory=list)  # to its own shots, each by heads that had not seen it
     suspects: list[Answered] = field(default_factory=list)  # those of them whose label may be wrong, the clearest first
     report: Score | None = None  # of the answers
+    costs: dict[str, float] = field(default_factory=dict)  # points that each earlier domain loses, by its sums
 
 
 class LessonRun:
@@ -100,8 +98,11 @@ class LessonRun:
         """Refuses at once what could only fail after the training. It takes the place of an `unfinished` run."""
         self._store, self._threshold, self._started = store, threshold, time.monotonic()
         self._lesson = replace(lesson, pictures={}, held_out={})
+        if store.home.exists():
+            with store.home.changing():  # fails in a read-only home, and migrates an older one before it is read
+                pass
         self._base = active = store.version()  # the version whose place the lesson takes
-        self.first: Version | None = None  # from the statistics, once it is active
+        self.first: Version | None = None  # from the sums, once it is active
         self.start: Version  # what it learns from
         earlier = unfinished and not lesson.afresh and unfinished.first
         if unfinished and earlier and _edits_since(store.home, earlier) is not None:
@@ -114,14 +115,10 @@ class LessonRun:
         self._shots = Shots(self.start, lesson.pictures, framing, lesson.color)
         held_out = {name: list(own) for name, own in lesson.held_out.items()}
         self._held_out = Shots(self.start, held_out, framing, lesson.color) if any(held_out.values()) else None
-        self._shot_features: Array | None = None  # under the old prompts, as are the next
-        self._checked: dict[int, Array] = {}  # by held-out picture
+        self._checked = 0  # of the held-out pictures
         self._names = [name for each in sorted(lesson.names, key=self.start.class_index) for name in lesson.names[each]]
-        self._answers: list[Answered] | None = None
+        self._answers: tuple[list[Answered], list[Answered]] = [], []  # and the suspects among them
         self._ran: dict[str, Choice | Runtime] = {}  # by method
-        if store.home.exists():
-            with locked(store.home.path):  # fails in a read-only home
-                pass
 
     def run(
         self,
@@ -131,12 +128,12 @@ class LessonRun:
     ) -> LearnResult:
         """`on_first` hears that the first version is active, if more follows. Without it there is no first phase.
 
-        The papers' methods have no head from statistics, so they have none either.
+        The papers' methods have no head from sums, so they have none either.
         """
         if self._lesson.new_class is None:
             warn_of_absent_classes(self.start, self._shots)
-        if on_first and self._method in (DEFAULT_METHOD, STATISTICS_ONLY):
-            stored, result = self._conclude(self._learn(STATISTICS_ONLY, progress, _FIRST_CHECKED))
+        if on_first and self._method in (DEFAULT_METHOD, SUMS_ONLY):
+            stored, result = self._conclude(self._learn(SUMS_ONLY, progress, _FIRST_CHECKED))
             self.first = stored if result.activated else None
             if not result.activated or not (self._needs_pytorch() or self._has_unchecked()):
                 return result
@@ -148,13 +145,9 @@ class LessonRun:
         if (first := self.first) is None:
             draft = self._learn(self._method, progress)
             return self._conclude(self._after_step_down(draft, progress) or draft)[1]
-        best = rechecked = self._learn(STATISTICS_ONLY, progress) if self._has_unchecked() else first
-        if self._trains_prompts():
-            trained = self._learn(self._method, progress)
-            if shortcoming := _shortcoming(trained.origin, rechecked.origin):
-                log.info("Version %d, from the statistics, stays. %s", first.number, shortcoming)
-            else:
-                best = trained
+        best = rechecked = self._learn(SUMS_ONLY, progress) if self._has_unchecked() else first
+        if self._trains_prompts() and (trained := self._learn(self._method, progress)).method == self._method:
+            best = trained
         best, home = self._after_step_down(best, progress) or best, self._store.home
         for caution in (each for each in best.origin.cautions if each not in first.origin.cautions):
             log.warning("%s", caution)
@@ -178,33 +171,18 @@ class LessonRun:
         encoder = self._store.encoder(start)
         precision = "fp32" if self._store.step_down_reason() else engine.precision
         bench = Workbench(start.backbone, encoder.device_config, encoder.read, engine.engine, precision, progress)
-        held_out, features = self._read(bench, most_checked)
-        domain, settings = known_spelling(start, lesson.domain), Settings().changed(lesson.settings)
-        draft = learn(start, domain, self._shots, METHODS[method], settings, bench, held_out, self._threshold, features)
-        self._ran[method] = bench.choice or encoder.runtime
-        if self._answers is None and NOT_FINITE not in draft.origin.objections:
-            name_of = self._names.__getitem__ if self._names else self._shots.describe
-            self._answers = out_of_fold(start, draft, self._shots, features[0], name_of)
-        action = "start afresh" if lesson.afresh else "learn" if lesson.new_class is None else "add class"
-        objections = (
-            *draft.origin.objections,
-            *check_one_sided(ready_to_learn(start), domain, self._shots.labels, features[0]),
-            *check_none_right(draft.origin.after, len(held_out or ())),
+        held_out = self._held_out and self._held_out.part(
+            evenly(len(self._held_out), most_checked or len(self._held_out))
         )
-        return replace(draft, origin=msgspec.structs.replace(draft.origin, action=action, objections=objections))
-
-    def _read(self, bench: Workbench, most_checked: int | None) -> tuple[Shots | None, tuple[Array, Array]]:
-        """The held-out pictures to check with, and the features under the old prompts. No picture is read twice."""
-        prompts, blocks = self.start.prompts, ready_to_learn(self.start).blocks
-        if self._shot_features is None:
-            self._shot_features = bench.features(prompts, blocks, self._shots, "Reading")
-        if self._held_out is None:
-            return None, (self._shot_features, self._shot_features[:0])
-        chosen = _spread(len(self._held_out), most_checked or len(self._held_out))
-        if unread := [index for index in chosen.tolist() if index not in self._checked]:
-            rows = bench.features(prompts, blocks, self._held_out.part(np.array(unread)), "Checking")
-            self._checked |= dict(zip(unread, rows, strict=True))
-        return self._held_out.part(chosen), (self._shot_features, np.stack([self._checked[index] for index in chosen]))
+        domain, settings = known_spelling(start, lesson.domain), Settings().changed(lesson.settings)
+        learned = learn(start, domain, self._shots, METHODS[method], settings, bench, held_out, self._threshold)
+        self._ran |= {SUMS_ONLY: encoder.runtime, method: bench.choice or encoder.runtime}
+        self._answers = answers_and_suspects(
+            learned, self._shots, self._names.__getitem__ if self._names else self._shots.describe
+        )
+        self._checked = len(held_out or ())
+        action = "start afresh" if lesson.afresh else "learn" if lesson.new_class is None else "add class"
+        return replace(learned.draft, origin=msgspec.structs.replace(learned.draft.origin, action=action))
 
     def _after_step_down(self, draft: Version, progress: Progress) -> Version | None:
         """If FP32 labels the shots otherwise, the classifier runs in FP32 from now on, and learns the lesson in it."""
@@ -212,7 +190,7 @@ class LessonRun:
         if not self._is_wanted(draft) or not self._is_reduced():
             return None
         encoders = store.encoder(draft), reference_encoder(draft.backbone, store.engine.device_config)
-        compared, differences = _spread(len(self._shots), _MOST_COMPARED), 0
+        compared, differences = evenly(len(self._shots), _MOST_COMPARED), 0
         for done, index in enumerate(compared, 1):
             found, exact = (answer(draft, encoder, self._shots.batch([index]))[0].prediction for encoder in encoders)
             differences += any(
@@ -230,7 +208,8 @@ class LessonRun:
         _built_before_anyone_is_sent_to_it = shared_encoder(draft.backbone, replace(store.engine, precision="fp32"))
         with locked(store.home.path):
             write_atomically(marker, f"{reason}\n".encode())
-        self._shot_features, self._checked = None, {}
+        for shots in filter(None, (self._shots, self._held_out)):
+            shots.seen.clear()
         return self._learn(draft.origin.method or self._method, progress)
 
     def _conclude(self, draft: Version) -> tuple[Version, LearnResult]:
@@ -251,8 +230,7 @@ class LessonRun:
         return not objections or (self._lesson.force and NOT_FINITE not in objections)
 
     def _trains_prompts(self) -> bool:
-        """One class alone gives prompts nothing to tell apart."""
-        return self._method != STATISTICS_ONLY and len(self._shots.present) > 1
+        return self._method == DEFAULT_METHOD and has_prompts_to_try(self.start, self._shots)
 
     def _is_reduced(self) -> bool:
         return self._store.encoder(self.start).runtime.precision != "fp32"
@@ -261,12 +239,12 @@ class LessonRun:
         return self.first is None or self._trains_prompts() or self._is_reduced()
 
     def _has_unchecked(self) -> bool:
-        return len(self._checked) < len(self._held_out or ())
+        return self._checked < len(self._held_out or ())
 
     def _result(self, stored: Version, activated: bool) -> LearnResult:
         origin = stored.origin
         assert origin.domain and origin.method
-        ran, answers = self._ran[origin.method], self._answers or []
+        ran, (answers, suspects) = self._ran[origin.method], self._answers
         return LearnResult(
             *(stored.number, origin.domain, origin.method, stored.backbone.name, ran.engine, ran.precision, ran.device),
             images=len(self._shots),
@@ -274,31 +252,15 @@ class LessonRun:
             activated=activated,
             before=origin.before,
             after=origin.after,
-            checked_images=len(self._checked),
+            checked_images=self._checked,
             objections=list(origin.objections),
             swapped=[list(pair) for pair in origin.swapped],
             cautions=list(origin.cautions),
             answers=answers,
-            suspects=suspects_among(answers),
+            suspects=suspects,
+            costs=origin.costs,
             report=Score.of(answers, self.start.class_names, stored.number) if answers else None,
         )
-
-
-def _spread(count: int, most: int) -> Array:
-    """Indices at even steps, and so over all classes."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
-
-
-def _shortcoming(trained: Origin, first: Origin) -> str | None:
-    """Why trained prompts do not help. With no held-out pictures, only the guard can tell."""
-    if NOT_FINITE in trained.objections or len(trained.objections) > len(first.objections):
-        return f"With trained prompts: {next(each for each in trained.objections if each not in first.objections)}"
-    if trained.after is None or first.after is None or trained.after > first.after:
-        return None
-    if trained.after < first.after:
-        return f"Trained prompts got {trained.after:.1f}% of the held-out pictures, against its {first.after:.1f}%."
-    is_surer = trained.loss is not None and first.loss is not None and trained.loss < first.loss
-    return None if is_surer else "Trained prompts got no more of the held-out pictures right, and were no surer."
 
 
 def _untaught(home: Home, active: Version) -> Version:
@@ -306,7 +268,7 @@ def _untaught(home: Home, active: Version) -> Version:
     with suppress(DamagedError):
         first = home.read(home.numbers()[0]) if home.exists() else active
         texts = [[(entry.id, entry.text) for entry in version.classes] for version in (first, active)]
-        if not first.statistics and texts[0] == texts[1]:
+        if not (first.lessons or first.corrections) and texts[0] == texts[1]:
             return replace(first, number=active.number, classes=active.classes, next_class_id=active.next_class_id)
     from edge_fsdil.learning.first_version import first_version
 

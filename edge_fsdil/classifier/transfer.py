@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +16,27 @@ from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.files import make_private_folder, replacing, write_atomically, writing
 from edge_fsdil.core.limits import MAX_BACKBONE_BYTES, MAX_VERSION_BYTES
-from edge_fsdil.core.names import clean_class_names, name_key, quoted
+from edge_fsdil.core.names import clean_class_names, distinct_names, name_key, quoted
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, backbones_path, shipped
 from edge_fsdil.engines.cache import folder_of
 from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.encoder import Runtime, runtime_of
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.selection import passing_verdict, select
-from edge_fsdil.learning.memory import FEWEST_SHARED
-from edge_fsdil.learning.merging import merged, with_records
+from edge_fsdil.head.head import DOUBT_POWER
+from edge_fsdil.head.sums import FEWEST_SHARED, without_lone_means
+from edge_fsdil.learning.merging import merged
 from edge_fsdil.learning.shots import Framing
-from edge_fsdil.learning.voters import embedding_head
 from edge_fsdil.model.inputs import prompt_inputs
 from edge_fsdil.model.weights import read_weights, store_backbone, weights_hash, weights_path
 from edge_fsdil.versions import file as version_file
 from edge_fsdil.versions.coherence import is_coherent
-from edge_fsdil.versions.novelty import MOST_DOUBT
-from edge_fsdil.versions.statistics import DomainStatistics, distinct_names
 from edge_fsdil.versions.store import POINTER_FILE, STEP_DOWN_FILE, VERSIONS_FOLDER, Home
 from edge_fsdil.versions.version import Origin, Version
 
 _RESERVED_NAMES = (POINTER_FILE, STEP_DOWN_FILE, CONFIG_FILE, SITE_FILE)
 _DESCRIPTION = "model.json"
+_GAUGE_NUMBERS = ("mean_share", "worst_share", "usual")
 
 log = logging.getLogger(__name__)
 
@@ -53,22 +51,19 @@ class Merged:
     domains: list[str]
     classes: list[str]
     objections: list[str]  # why it is stored but not active
+    costs: dict[str, float]  # points of accuracy that each domain of any of them loses, by its sums
 
 
 def without_lone_shots(version: Version) -> Version:
     """What an export or a fleet may have: no correction, and no mean of one or two shots."""
-    records, domains = [], []
-    for record in version.statistics:
-        lone = record.class_ids[record.is_corrections | (record.counts < FEWEST_SHARED)].tolist()
-        domains += [record.domain] if lone else []
-        if len(lone) < len(record.class_ids):
-            records.append(reduce(DomainStatistics.without, lone, record))
-    if not domains:
-        return version
-    shared = replace(version, statistics=tuple(records))
+    shared = replace(version.with_lessons(without_lone_means(version.lessons)), corrections=())
+    whole = {lesson.ids: lesson.pictures.sum() for lesson in shared.lessons}
+    domains = [lesson.domain for lesson in version.lessons if whole.get(lesson.ids) != lesson.pictures.sum()]
+    if not (domains := domains + [point.domain for point in version.corrections]):
+        return shared
     if lost := [version.class_names[index] for index in np.flatnonzero(version.taught & ~shared.taught)]:
         raise EdgeFsdilError(
-            f"All that is known of {quoted(lost)} is corrections or one or two shots, which stay on this device.",
+            f"All that is known of {quoted(lost)} is one or two shots, which stay on this device.",
             f"Teach at least {FEWEST_SHARED} shots of each in one domain.",
         )
     log.warning(
@@ -76,7 +71,7 @@ def without_lone_shots(version: Version) -> Version:
         "Teach at least %d shots of each class there to pass that on.",
         *(quoted(distinct_names(domains)), FEWEST_SHARED),
     )
-    return with_records(version, shared.statistics)
+    return shared
 
 
 def save_version(version: Version, path: Path, with_backbone: bool) -> None:
@@ -103,8 +98,8 @@ def load_version(home: Home, path: Path, action: str = "load") -> Version:
     if not home.exists():
         return home.start(draft)
     with home.changing():
-        current = _current(home)
-        return home.point_at(home.store(replace(draft, parent=current.number if current else None)))
+        current, points = _current(home), tuple(replace(point, number=None) for point in draft.corrections)
+        return home.point_at(home.store(replace(draft, parent=current.number if current else None, corrections=points)))
 
 
 def merge_versions(home: Home, paths: Sequence[Path], declined: Collection[int] | None = None) -> Merged:
@@ -128,16 +123,17 @@ def merge_versions(home: Home, paths: Sequence[Path], declined: Collection[int] 
         objections = list(draft.origin.objections) if draft else []
         if draft and not objections:
             home.point_at(stored)
-    was = replace(own, statistics=(), classes=()) if before is None else own
+    was = replace(own, lessons=(), corrections=(), classes=()) if before is None else own
     return Merged(
         stored.number,
         changed=stored is not was,
         activated=not objections,
-        shots=stored.pictures(False) - was.pictures(False),
-        corrections=stored.pictures(True) - was.pictures(True),
+        shots=stored.shots - was.shots,
+        corrections=len(stored.corrections) - len(was.corrections),
         domains=distinct_names([*was.domains, *stored.domains])[len(was.domains) :],
         classes=stored.class_names[len(was.classes) :],
         objections=objections,
+        costs=draft.origin.costs if draft else {},
     )
 
 
@@ -147,7 +143,7 @@ def export_model(
     """export/README.md is the folder's contract."""
     if format not in ("onnx", "tensorrt"):
         raise EdgeFsdilError(f"Unknown format {format!r}.", "Choose onnx or tensorrt.")
-    if version.head.is_empty:
+    if version.head.linear.is_empty:
         raise EdgeFsdilError("This classifier has learned nothing yet.", "Run `edge-fsdil learn` first.")
     with writing(out):
         if out.exists() and any(out.iterdir()) and not (out / _DESCRIPTION).exists():
@@ -170,7 +166,7 @@ def export_model(
     with replacing(out / "model.npz") as partial, partial.open("wb") as file:
         np.savez(file, **tensors)
     description = {
-        "format": 3 if corners or framing.rotation else 2,  # a reader of 2 would cut out the wrong picture
+        "format": 4,
         "version": version.number,
         "classes": version.class_names,
         "backbone": version.backbone.name,
@@ -181,13 +177,11 @@ def export_model(
         "roi": None if corners else framing.region,
         "corners": corners,
         "precision": recipe.choice.precision,
-        "vote_blocks": msgspec.to_builtins(version.head_blocks),
-        "gauges": msgspec.to_builtins([gauge.blocks for gauge in version.novelty.gauges] if version.novelty else []),
+        "vote_blocks": msgspec.to_builtins(version.blocks),
+        "gauges": [{name: getattr(gauge, name) for name in _GAUGE_NUMBERS} for gauge in version.head.gauges],
         "unknown_threshold": threshold,
-        "least_lead": version.least_lead,
-        "doubt": version.vote
-        and version.novelty
-        and {"least": version.least_doubt, "novelties": version.novelty.doubt_novelties, "most": MOST_DOUBT},
+        "least_lead": version.tuning.least_lead,
+        "doubt_power": DOUBT_POWER,
     }
     write_atomically(out / _DESCRIPTION, json.dumps(description, indent=2).encode())
     return runtime_of(recipe, verdict)
@@ -196,11 +190,13 @@ def export_model(
 def _tensors(version: Version) -> dict[str, Any]:
     keys, layers = version.prompts.keys, version.backbone.architecture.image.layers
     tensors = prompt_inputs(version.prompts.tokens, layers, 1 if keys is None else len(keys))
-    for prefix, head in (("", embedding_head(version)), ("vote_", version.head)):
-        row_class = np.searchsorted(version.class_ids, head.class_ids)
-        tensors |= {f"{prefix}weight": head.weight, f"{prefix}bias": head.bias, f"{prefix}row_class": row_class}
-    if version.novelty:
-        tensors |= version.novelty.exported() | {"taught": version.taught}
+    linear, width = version.head.linear, version.spans[-1].stop
+    tensors["vote_weight"] = np.pad(linear.weight, ((0, 0), (width - linear.weight.shape[1], 0)))
+    tensors |= {"vote_bias": linear.bias, "vote_row_class": np.searchsorted(version.class_ids, linear.class_ids)}
+    for index, gauge in enumerate(version.head.gauges):
+        tensors |= {
+            f"gauge{index}_{name}": getattr(gauge, name) for name in ("means", "patch_mean", "whitening", "limits")
+        }
     return tensors if keys is None else tensors | {"keys": keys}
 
 
@@ -216,7 +212,7 @@ def _is_ours(path: Path) -> bool:
 
 def _is_saved_version(path: Path) -> bool:
     try:
-        version_file.read_manifest(path)
+        version_file.read_summary(path)
     except EdgeFsdilError:
         return False
     return True

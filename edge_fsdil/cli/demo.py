@@ -61,8 +61,8 @@ def demo(
         measure("rollback")
         files = [path for path in teacher.home.rglob("*") if path.is_file() and path.stat().st_size]
         tell(
-            f"No picture was stored. The home holds {', '.join(sorted(path.name for path in files))}: "
-            f"{sum(path.stat().st_size for path in files) >> 10} kB."
+            f"No picture was stored. The home holds {len(teacher.history())} versions "
+            f"in {sum(path.stat().st_size for path in files) >> 10} kB."
         )
         tell("With your own camera: edge-fsdil learn --classes open,closed --domain day --camera 0")
         if as_json:

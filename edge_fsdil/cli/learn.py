@@ -170,7 +170,7 @@ def learn(
 ) -> None:
     """Learn a domain from the camera or a folder. An empty home gets `init` first.
 
-    A version from the statistics is active at once. Trained prompts then take its place, where they help.
+    A version from the sums is active at once. Trained prompts then take its place, if held-out shots show a gain.
     """
     lesson, wanted = replace(learning.lesson(domain), afresh=afresh), options.words(only)
     untaught: dict[str, list[Any]] = {}
@@ -284,8 +284,9 @@ def correct(
     outcome = f"It read {now} already." if was == now else f"It read {was}, and now reads {now}."
     if not done.fixed:
         outcome = f"It still reads {now}; a lesson with a few shots of each class would help."
+    outcome += "".join(f" It takes the place of the correction in version {number}." for number in done.replaced)
     undo = f"Version {done.version} is active. `{source.rollback_command(classifier)}` undoes it."
-    report(done, source.as_json, f"Added the picture to {done.label!r} in {done.domain!r}. {outcome} {undo}")
+    report(done, source.as_json, f"Corrected the picture to {done.label!r} in {done.domain!r}. {outcome} {undo}")
 
 
 def merge(which: options.Which, files: Annotated[list[Path], Argument(help="Files from `save`.")]) -> None:
@@ -300,6 +301,7 @@ def merge(which: options.Which, files: Annotated[list[Path], Argument(help="File
         words = f"Refused: {done.objections[0]} Roll it back where it was taught, or use it anyway: `{anyway}`."
     elif done.changed:
         words = f"Version {done.version} is active. New {'; '.join(gains)}. `{undo}` undoes it."
+        words += f" {_costs_in_words(done.costs)}" if done.costs else ""
     else:
         words = f"Version {done.version} holds all of that already, so nothing was changed."
     report(done, which.as_json, words)
@@ -310,6 +312,15 @@ def merge(which: options.Which, files: Annotated[list[Path], Argument(help="File
 def _only(pictures: Mapping[str, Item], names: Iterable[str]) -> dict[str, Item]:
     wanted = set(map(name_key, names))
     return {name: own for name, own in pictures.items() if not wanted or name_key(name) in wanted}
+
+
+def _costs_in_words(costs: Mapping[str, float]) -> str:
+    lost = [
+        f"{domain!r} {points:.0f}" for domain, points in sorted(costs.items(), key=lambda each: -each[1]) if points >= 1
+    ]
+    if not lost:
+        return f"By their sums, it costs {quoted(costs)} less than a point of accuracy."
+    return f"By their sums, it costs these points of accuracy: {', '.join(lost)}."
 
 
 def _tell_of_own_shots(result: LearnResult, tell: Callable[[str], None]) -> None:
@@ -330,7 +341,7 @@ def _teach(
     """Whether its version is active."""
 
     def tell_first(first: LearnResult) -> None:
-        note(f"Version {first.version}, from the lesson's statistics, is active already. Refining it now.")
+        note(f"Version {first.version}, from the lesson's sums, is active already. Checking it further.")
 
     if not classifier.site.setup().is_lone:
         note(f"Teaching the classifier {classifier.name!r}.")
@@ -357,6 +368,8 @@ def _teach(
     for name, own in untaught.items() if untaught and result.activated else ():
         unknown = sum(found.label is None for found in classifier.predict(own))
         tell(f"Of {len(own)} pictures of {name!r}, which it did not train on, {unknown} read unknown.")
+    if result.costs:
+        tell(_costs_in_words(result.costs))
     _tell_of_own_shots(result, tell)
     for objection in result.objections:
         note(f"{'Overridden' if result.activated else 'Refused'}: {objection}")

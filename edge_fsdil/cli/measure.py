@@ -27,7 +27,8 @@ def evaluate(
         str | None, Option("--shots", help="Per class, such as 1,2,4,8. Default: 4 for domains, all for tasks.")
     ] = None,
     base_shots: Annotated[
-        int | None, Option("--base-shots", min=1, help="Per class in the first domain. Default: all.")
+        int | None,
+        Option("--base-shots", min=1, help="Per class in the first domain; 4 is the owner's protocol. Default: all."),
     ] = None,
     methods: Annotated[
         str | None,
@@ -95,6 +96,7 @@ def _show_evaluation(results: dict[str, Any]) -> None:
         f"{results['backbone']} at {results['image_size']} px, {results['engine']} {results['precision']}; "
         f"seeds {results['seeds']}"
     )
+    keys = ("right", "unknown", "wrong", "aa", "fa", "final", "forgetting")
     entries = [
         (shots, name, summary) for shots, methods in results["by_shots"].items() for name, summary in methods.items()
     ]
@@ -106,11 +108,8 @@ def _show_evaluation(results: dict[str, Any]) -> None:
         table([f"{name}, {shots} shots, after", *results["stages"]], rows)
         say("")
     table(
-        ["Method", "Shots", "AA*", "FA*", "Final", "Forgetting", "Seconds"],
-        (
-            [name, shots, *(cell(summary, key) for key in ("aa", "fa", "final", "forgetting")), summary["seconds"]]
-            for shots, name, summary in entries
-        ),
+        ["Method", "Shots", "Right", "Unknown", "Wrong", "AA*", "FA*", "Final", "Forgetting", "Seconds"],
+        ([name, shots, *(cell(summary, key) for key in keys), summary["seconds"]] for shots, name, summary in entries),
     )
     tested_on = {name: summary["runs"][0]["tested_on"] for _, name, summary in entries}
     for place in dict.fromkeys(tested_on.values()):

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 from edge_fsdil import Classifier
 from edge_fsdil.classifier.classifier import taken_away
 from edge_fsdil.cli.options import Engines, View, Which
-from edge_fsdil.cli.output import emit, report, table
+from edge_fsdil.cli.output import emit, report, say, table
 
 
 class ExportFormat(str, Enum):
@@ -30,7 +30,7 @@ def history(
             classifier.pin(number, pinned)
     versions = classifier.history()
     if which.as_json:
-        emit({"version": classifier.status().version, "versions": versions})
+        emit({"version": classifier.status().version, "versions": versions, "corrections": classifier.corrections()})
         return
     rows = (
         [
@@ -42,6 +42,9 @@ def history(
         for info in versions
     )
     table(["", "Version", "From", "Made", "By", "Domain", "Method", "Images", "Before", "After", "Notes"], rows)
+    if older := [each for each in classifier.corrections() if each.version not in {info.version for info in versions}]:
+        say("\nThe active version also holds these corrections, which `rollback --only VERSION` drops:")
+        table(["Version", "Label", "Domain"], ([each.version, each.label, each.domain] for each in older))
 
 
 def rollback(

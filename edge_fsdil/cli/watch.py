@@ -112,7 +112,7 @@ class _Printer:
     def show(self, reading: Reading) -> None:
         if reading.classifier not in self._seen:
             self._seen.add(reading.classifier)
-            if (version := self._table.versions.get(reading.classifier)) is None or version.head.is_empty:
+            if (version := self._table.versions.get(reading.classifier)) is None or version.head.linear.is_empty:
                 note(
                     f"Warning: {reading.classifier!r} has learned nothing, so all is unknown until `edge-fsdil learn`."
                 )

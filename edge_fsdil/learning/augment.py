@@ -7,7 +7,7 @@ from torch import Tensor
 
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots
+from edge_fsdil.learning.shots import Shots, relit
 
 _MOST_PADDING = 0.2  # of the side
 _MOST_LIGHT_CHANGE = 0.2
@@ -20,9 +20,7 @@ def augment(pixels: Array, random: np.random.Generator) -> Array:
     padding = random.integers(0, round(size * _MOST_PADDING / 2) + 1, (2, 2))
     padded = Image.fromarray(np.pad(pixels, [*padding, (0, 0)], mode="edge"))
     moved = np.asarray(padded.resize((size, size), Image.Resampling.BICUBIC))
-    brightness, contrast = 1 + random.uniform(-_MOST_LIGHT_CHANGE, _MOST_LIGHT_CHANGE, 2)
-    level = pixels.mean()
-    return (((np.arange(256) - level) * contrast + level) * brightness).round().clip(0, 255).astype(np.uint8)[moved]
+    return relit(moved, *(1 + random.uniform(-_MOST_LIGHT_CHANGE, _MOST_LIGHT_CHANGE, 2)))
 
 
 class Views:

@@ -6,14 +6,15 @@ import numpy as np
 
 from edge_fsdil.core.names import clean_class_names
 from edge_fsdil.engines.pytorch import TorchEngine
+from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
+from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.label_set import class_entries
 from edge_fsdil.model.calibration import neutral_text_tokens, neutral_vision_tokens
 from edge_fsdil.model.inputs import Prompts, pack_texts, prompt_inputs, text_chunks
 from edge_fsdil.model.loading import load_weights, obtain_backbone
-from edge_fsdil.model.readout import first_blocks
+from edge_fsdil.model.readout import standard_blocks
 from edge_fsdil.model.tower import make_tower
-from edge_fsdil.versions.head import Head
-from edge_fsdil.versions.version import LEAST_LEAD, Origin, Version
+from edge_fsdil.versions.version import Origin, Version
 
 _CHUNK_TOKENS = 512
 
@@ -25,7 +26,7 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
     classes, text = class_entries(backbone, cleaned, 0), backbone.architecture.text
     weights, tokens = load_weights(backbone), [entry.tokens for entry in classes]
     state = {"neutral.vision": neutral_vision_tokens(backbone, make_tower(backbone, weights, "image"))}
-    head = Head.empty(backbone.architecture.embedding_width)
+    head = Linear.empty(backbone.architecture.embedding_width)
     if text is not None:
         state["context"] = weights["text.vocabulary"][list(text.prefix_tokens[1:])].numpy()
         engine, prompts = (
@@ -34,7 +35,7 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
         )
         state["neutral.text"] = neutral_text_tokens(text, engine.tower, state["context"])
         rows = [engine.embed(pack_texts(text, tokens[part]) | prompts) for part in text_chunks(tokens, _CHUNK_TOKENS)]
-        head = Head.of(backbone.architecture.logit_scale * np.concatenate(rows), np.arange(len(classes)))
+        head = Linear.of(backbone.architecture.logit_scale * np.concatenate(rows), np.arange(len(classes)))
     return Version(
         number=0,
         parent=None,
@@ -47,10 +48,6 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
         state=state,
         prompts=Prompts.none(backbone.architecture.image),
         own_head=head,
-        blocks=first_blocks(backbone.architecture),
-        statistics=(),
-        vote=None,
-        head_blocks=first_blocks(backbone.architecture),
-        head=head,
-        least_lead=LEAST_LEAD,
+        blocks=standard_blocks(backbone.architecture),
+        tuning=Tuning() if len(classes) > 1 else FOR_ONE_CLASS,
     )

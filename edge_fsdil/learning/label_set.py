@@ -8,6 +8,7 @@ import numpy as np
 from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_class_names
+from edge_fsdil.head.sums import without_classes
 from edge_fsdil.learning.methods import PER_CLASS
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
@@ -50,14 +51,14 @@ def without_class(parent: Version, name: str) -> Version:
     index = parent.class_index(name)
     class_id, classes = parent.classes[index].id, parent.classes[:index] + parent.classes[index + 1 :]
     clean_class_names(entry.name for entry in classes)
-    records = (record.without(class_id) for record in parent.statistics)
     return replace(
         child_of(parent, "remove class"),
         classes=classes,
         state=parent.state | {key: np.delete(rows, index, axis=0) for key, rows in _per_class(parent).items()},
         own_head=parent.own_head.without(class_id),
-        head=parent.head.without(class_id),
-        statistics=tuple(record for record in records if len(record.class_ids)),
+        former_head=parent.former_head and parent.former_head.without(class_id),
+        lessons=without_classes(parent.lessons, [class_id]),
+        corrections=tuple(point for point in parent.corrections if point.class_id != class_id),
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,23 +10,32 @@ import numpy as np
 from edge_fsdil.cameras.region import Region
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import quoted
+from edge_fsdil.head.corrections import uncontradicted
+from edge_fsdil.head.head import UNLIKE
+from edge_fsdil.head.sums import Looks
+from edge_fsdil.head.trial import Trial, tried
 from edge_fsdil.learning import guard
-from edge_fsdil.learning.correction import without_contradicted
-from edge_fsdil.learning.memory import carried_over, id_of, with_record
+from edge_fsdil.learning.drift import drifted
 from edge_fsdil.learning.methods import Method, Task, Trained
 from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots
-from edge_fsdil.learning.vote import ready_to_learn, weighed, with_evidence, without_lesson
-from edge_fsdil.learning.voters import with_own_head_alone, with_voting_head
+from edge_fsdil.learning.shots import VIEWS, Shots
 from edge_fsdil.learning.workbench import Workbench
-from edge_fsdil.model.readout import spans
-from edge_fsdil.versions.patches import MOST_PICTURES, PatchSums
-from edge_fsdil.versions.statistics import DomainStatistics
-from edge_fsdil.versions.version import LEAST_LEAD, Origin, Version
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Origin, Version
 
-_HARMLESS_DRIFT = 0.1  # of a block's reach
+_MOST_TRIED = 2048  # shots, or four of each class; any more add only to the means
+_MOST_VARIED = 64  # shots beyond four of each class; a larger lesson varies enough by itself
 
 log = logging.getLogger(__name__)
+
+
+class Learned(NamedTuple):
+    draft: Version  # with the guard's findings in its origin
+    shots: Array  # those of the lesson that were held out, of which no two are twins
+    probabilities: Array  # [shots, classes], each from heads that had not seen it
+
+
+class NotFiniteError(ArithmeticError):
+    pass
 
 
 def learn(
@@ -37,60 +47,19 @@ def learn(
     bench: Workbench,
     held_out: Shots | None = None,
     unknown_threshold: float = 1.0,
-    features: tuple[Array, Array] | None = None,
-) -> Version:
-    """A draft, with the guard's findings in its origin. Every picture is read before training starts.
-
-    `features` are those of the lesson and of the held-out pictures under the parent's prompts, if they are known.
-    """
-    start = ready_to_learn(parent, settings)
-    if features is None:
-        before = bench.features(start.prompts, start.blocks, lesson, "Reading")
-        features = before, bench.features(start.prompts, start.blocks, held_out, "Checking") if held_out else before[:0]
-    before, held_out_before = features
-    embeddings = before[:, -start.blocks[-1].width :].astype(np.float32)
-    trained = method.train(Task(parent, lesson, embeddings, settings, bench))
-    if method.votes and trained.head is not parent.own_head:
-        trained = replace(trained, head=trained.head.evened(start.class_ids[lesson.labels]))
+) -> Learned:
+    """Every picture is read before training starts. Where the default's prompts show no gain, the draft is `lda`'s."""
     origin = Origin(
-        "learn",
-        domain=domain,
-        method=method.name,
-        settings=msgspec.structs.asdict(settings),
-        engine=str(bench.choice) if bench.choice else None,
-        images=len(lesson),
+        "learn", domain=domain, method=method.name, settings=msgspec.structs.asdict(settings), images=len(lesson)
     )
-    have_moved = not np.array_equal(trained.prompts.tokens, parent.prompts.tokens)
-    after = bench.features(trained.prompts, start.blocks, lesson, "Summing up") if have_moved else before
-    if not all(np.isfinite(array).all() for array in (before, after, trained.head.weight, *trained.state.values())):
-        # The draft keeps the parent's model, so that even --force cannot make it do harm.
-        return _child(parent, origin, objections=(guard.NOT_FINITE,))
-
-    some = lesson.sample(MOST_PICTURES)
-    patches = bench.patches(trained.prompts, lesson, some)
-    moved = start
-    if have_moved:
-        old_patches = bench.patches(start.prompts, lesson, some)
-        moved = _allowing_for_drift(start, (before[some], after[some]), (old_patches, patches))
-    grids = after[some, : start.blocks[0].width].astype(np.float32)
-    sums = None if start.has_old_readout else PatchSums.measure(patches, grids)
-    draft = _with_learning(moved, domain, lesson, trained, before, after, sums, settings)
-    draft = replace(draft, method=method.name, least_lead=LEAST_LEAD)
-    draft = with_voting_head(draft) if method.votes else with_own_head_alone(draft)
-    swapped = guard.swapped_classes(parent, lesson.labels, before)
-    objections = guard.check_shots(parent, lesson, embeddings, swapped) + guard.check_result(draft, lesson, after)
-    are_unlike = draft.judge(after[some], lesson.blanks[some], patches)[1] > unknown_threshold
-    cautions = guard.check_lone_class(draft) + guard.check_known(draft, lesson.part(some), are_unlike)
-    if held_out and (draft.taught.sum() > 1 or len(draft.classes) == 1):
-        checked = bench.features(draft.prompts, draft.blocks, held_out, "Checking") if have_moved else held_out_before
-        hits, are_unlike, loss = _marks(draft, held_out, checked, bench, unknown_threshold)
-        if not parent.head.is_empty:
-            earlier_hits, _, _ = _marks(start, held_out, held_out_before, bench, unknown_threshold)
-            objections += guard.check_held_out(draft, held_out, earlier_hits, hits)
-            origin = msgspec.structs.replace(origin, before=_percent(earlier_hits))
-        cautions = cautions or guard.check_known(draft, held_out, are_unlike)
-        origin = msgspec.structs.replace(origin, after=_percent(hits), loss=loss)
-    return _child(draft, origin, objections=tuple(objections), swapped=tuple(swapped), cautions=tuple(cautions))
+    try:
+        learning = _Learning(parent, origin, lesson, settings, bench, held_out, unknown_threshold)
+        if method.name not in (DEFAULT_METHOD, SUMS_ONLY):
+            return learning.checked(*learning.summed(learning.trained_whole(method), method.name))
+        plain = learning.checked(*(summed := learning.summed(learning.start, SUMS_ONLY)))
+        return learning.with_better_prompts(method, plain, summed[1]) if method.name == DEFAULT_METHOD else plain
+    except NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
+        return Learned(_child(parent, origin, objections=(guard.NOT_FINITE,)), np.zeros(0, int), np.zeros(0))
 
 
 def warn_of_absent_classes(version: Version, lesson: Shots) -> None:
@@ -101,74 +70,163 @@ def warn_of_absent_classes(version: Version, lesson: Shots) -> None:
         )
 
 
-def _allowing_for_drift(start: Version, features: tuple[Array, Array], patches: tuple[Array, Array]) -> Version:
-    """Each pair is some shots under the old prompts and the new. The old means follow a long move only in part."""
-    squares = np.square(features[1].astype(np.float32) - features[0]).mean(axis=0)
-    drift = max(
-        float(squares[span].sum()) / block.reach
-        for block, span in spans(start.blocks).items()
-        if block.kind != "maximum"
-    )
-    slack, records = max(drift - _HARMLESS_DRIFT, 0), []
-    for record in start.statistics:
-        sights = (
-            msgspec.structs.replace(own, patch_reach=own.patch_reach and own.patch_reach + slack)
-            for own in record.sights
+class _Learning:
+    def __init__(
+        self,
+        parent: Version,
+        origin: Origin,
+        lesson: Shots,
+        settings: Settings,
+        bench: Workbench,
+        held_out: Shots | None,
+        threshold: float,
+    ) -> None:
+        self.parent, self.origin, self.lesson, self.settings, self.bench = parent, origin, lesson, settings, bench
+        self.held_out, self.threshold, self.domain = held_out, threshold, str(origin.domain)
+        distinct, few = np.unique(lesson.twins.firsts), 4 * len(lesson.present)
+        self.sample = distinct[lesson.part(distinct).sample(max(_MOST_TRIED, few))]
+        self.rest, self.views = np.setdiff1d(distinct, self.sample), VIEWS if len(distinct) <= few + _MOST_VARIED else 1
+        self.looks = self._looks(parent, "Reading")
+        self.before = self._marks(parent) if held_out else None
+
+        self.id = lesson.id_in(self.domain)  # a lesson that is taught again takes its own place
+        self.start = replace(
+            parent.with_lessons(tuple(each for each in parent.lessons if each.ids != (self.id,))),
+            tuning=msgspec.structs.replace(parent.tuning, shrinkage=settings.shrinkage, blend=settings.blend),
+            corrections=uncontradicted(
+                parent.corrections, self.looks.features.mean(axis=1), self.looks.labels, parent.spans
+            ),
         )
-        records.append(replace(record, sights=tuple(sights), patches=record.patches and record.patches.moved(*patches)))
-    return replace(start, statistics=tuple(records))
+
+    def trained_whole(self, method: Method) -> Version:
+        """As the papers have it. Their prompts move every feature, and so the older sums have to follow."""
+        parts = self.bench.in_turn(self.parent, self.lesson, "Reading")
+        embeddings = np.concatenate([looks.features[..., self.parent.spans[-1]].copy() for looks in parts])
+        version = _with(self.start, self._train(method, self.lesson, embeddings))
+        if not self.settings.correct_drift or np.array_equal(version.prompts.tokens, self.parent.prompts.tokens):
+            return version
+        return drifted(version, self.looks, self._looks(version, "Summing up"))
+
+    def summed(self, version: Version, method: str) -> tuple[Version, Trial]:
+        lesson, looks = self.lesson, self._looks(version, "Summing up")
+        strangers = self.bench.strangers(version, lesson)
+        sums, trial = tried(
+            version.lessons, self.domain, looks, strangers, version.own_head, version.spans, version.tuning
+        )
+        for more in self.bench.in_turn(version, lesson.part(self.rest), "Summing up"):
+            sums = sums.with_more(_finite(more.features[:, 0]), more.labels)
+        sums = replace(
+            sums, pictures=np.bincount(lesson.labels)[lesson.present], ids=(self.id,), outlines=lesson.outlines
+        )
+        region = (
+            lesson.framing.region
+            if isinstance(lesson.framing.region, Region) and len(lesson.framing.watched) <= 1
+            else None
+        )
+        return replace(version.with_lessons((*version.lessons, sums)), method=method, region=region), trial
+
+    def with_better_prompts(self, method: Method, plain: Learned, trial: Trial) -> Learned:
+        """They are trained on each half of the shots and tried on the other, and only after a gain on all."""
+        if not has_prompts_to_try(self.parent, self.lesson):
+            return plain
+        *earlier, sums = plain.draft.lessons
+        retrial, halves = trial, trial.folds % 2
+        try:
+            for half in np.unique(halves):
+                trained = self._train_names(
+                    method, np.setdiff1d(np.arange(len(self.looks)), trial.shots[halves == half])
+                )
+                retrial = retrial.with_own_logits(trained.head, self.looks, halves == half)
+            lessons = (*earlier, retrial.as_evidence(sums))
+            shares = self._shares(plain.draft, trial), retrial.probabilities(lessons, True, self.start.tuning)
+            if not (shortcoming := guard.lack_of_gain(*shares, trial.labels)):
+                trained = self._train_names(method, np.arange(len(self.looks)))
+                version = replace(_with(plain.draft, trained), lessons=lessons, method=method.name)
+                better = self.checked(version, retrial)
+                if not (shortcoming := guard.shortcoming(better.draft.origin, plain.draft.origin)):
+                    return better
+        except NotFiniteError:
+            shortcoming = guard.NOT_FINITE
+        log.info("The trained prompts are not used. %s", shortcoming)
+        return plain
+
+    def checked(self, version: Version, trial: Trial) -> Learned:
+        parent, lesson, looks = self.parent, self.lesson, self._looks(version, "Summing up")
+        swapped, objections = guard.check_labels(
+            parent, self.domain, self.looks.features.mean(axis=1), self.looks.labels
+        )
+        costs, too_costly = guard.check_costs(parent, version)
+        judged = version.head.judge(looks.features[:, 0], looks.patches[:, 0], self.threshold)
+        objections = objections + guard.check_twins(parent, lesson) or too_costly
+        objections += guard.check_collapse(version, judged.probabilities, lesson.labels[self.sample])
+        cautions = guard.check_lone_class(version) + guard.check_replaced(parent, version)
+        unlike = guard.check_known(
+            version, lesson.part(self.sample), np.array([each == UNLIKE for each in judged.reasons])
+        )
+        found: dict[str, Any] = {"method": version.method, "costs": costs, "swapped": tuple(swapped)}
+        if self.held_out and self.before and (version.taught.sum() > 1 or len(version.classes) == 1):
+            hits, are_unlike = self._marks(version)
+            found["after"] = _percent(hits)
+            if not parent.head.linear.is_empty:
+                found["before"] = _percent(self.before[0])
+                objections += guard.check_held_out(version, self.held_out, self.before[0], hits)
+            objections += guard.check_none_right(hits)
+            unlike = unlike or guard.check_known(version, self.held_out, are_unlike)
+        found |= {"objections": tuple(objections), "cautions": tuple(cautions + unlike)}
+        engine = str(self.bench.choice) if self.bench.choice and version.method != SUMS_ONLY else None
+        probabilities = np.zeros((len(trial.shots), len(version.classes)))
+        probabilities[:, version.taught] = self._shares(version, trial)[:, 0]
+        draft = replace(version, number=parent.number)
+        return Learned(_child(draft, self.origin, engine=engine, **found), self.sample[trial.shots], probabilities)
+
+    def _looks(self, version: Version, stage: str) -> Looks:
+        looks = self.bench.looks(version, self.lesson.part(self.sample), stage, self.views)
+        _finite(looks.features), _finite(looks.patches)
+        return looks
+
+    def _train_names(self, method: Method, shots: Array) -> Trained:
+        embeddings = self.looks.features[shots, :, self.parent.spans[-1]]
+        return self._train(method, self.lesson.part(self.sample[shots]), embeddings)
+
+    def _train(self, method: Method, shots: Shots, embeddings: Array) -> Trained:
+        trained = method.train(Task(self.parent, shots, embeddings, self.settings, self.bench))
+        for array in (trained.head.weight, *trained.state.values()):
+            _finite(array)
+        return trained
+
+    def _shares(self, version: Version, trial: Trial) -> Array:
+        return trial.probabilities(version.lessons, version.own_head.knows(trial.class_ids), version.tuning)
+
+    def _marks(self, version: Version) -> tuple[Array, Array]:
+        """Which held-out pictures it gets right, where unknown is never right, and which are unlike what it knows."""
+        assert self.held_out is not None
+        parts = self.bench.in_turn(version, self.held_out, "Checking")
+        judged = [version.head.judge(looks.features[:, 0], looks.patches[:, 0], self.threshold) for looks in parts]
+        best = np.concatenate([each.probabilities.argmax(axis=1) for each in judged])
+        reasons = np.array([reason or "" for each in judged for reason in each.reasons])
+        return (best == self.held_out.labels) & (reasons == ""), reasons == UNLIKE
 
 
-def _with_learning(
-    start: Version,
-    domain: str,
-    lesson: Shots,
-    trained: Trained,
-    before: Array,
-    after: Array,
-    patches: PatchSums | None,
-    settings: Settings,
-) -> Version:
-    """All but the head. `before` and `after` are the lesson's features under the old prompts and the new."""
-    labels, number = start.class_ids[lesson.labels], id_of(domain, lesson, start.class_names)
-    start = without_lesson(start, np.array([number]))
-    records = without_contradicted(start, before, labels)
-    if after is not before and settings.correct_drift:
-        records = carried_over(records, start.blocks, before, after)
-    sights = [msgspec.structs.replace(sight, patch_reach=1.0) for sight in lesson.sights] if patches else lesson.sights
-    record = replace(DomainStatistics.measure(domain, after, labels, sights).named(number), patches=patches)
-    vote = weighed(start, record, before, labels, start.own_head.is_empty and not trained.head.is_empty)
-    region, watched = lesson.framing.region, lesson.framing.watched
-    return replace(
-        start,
-        region=region if isinstance(region, Region) and len(watched) <= 1 else None,
-        state=trained.state,
-        prompts=trained.prompts,
-        own_head=trained.head,
-        statistics=with_record(records, with_evidence(record, start.vote or vote, vote), watched),
-        vote=vote,
-    )
+def has_prompts_to_try(parent: Version, lesson: Shots) -> bool:
+    """They need two classes with shots to hold out. Beside prompts in the image tower, none are trained."""
+    distinct = np.bincount(lesson.labels[np.unique(lesson.twins.firsts)])
+    return int((distinct > 1).sum()) > 1 and not len(parent.prompts.tokens)
 
 
-def _child(model: Version, origin: Origin, **findings: object) -> Version:
+def _with(version: Version, trained: Trained) -> Version:
+    return replace(version, state=trained.state, prompts=trained.prompts, own_head=trained.head)
+
+
+def _finite(array: Array) -> Array:
+    if not np.isfinite(array).all():
+        raise NotFiniteError
+    return array
+
+
+def _child(model: Version, origin: Origin, **findings: Any) -> Version:
     return replace(
         model, number=model.number + 1, parent=model.number, origin=msgspec.structs.replace(origin, **findings)
     )
-
-
-def _marks(
-    version: Version, pictures: Shots, features: Array, bench: Workbench, threshold: float
-) -> tuple[Array, Array, float]:
-    """Which pictures it gets right, where unknown is never right; which are unlike what it knows; the cross-entropy."""
-    judged = [
-        version.judge(features[some], pictures.blanks[some], bench.patches(version.prompts, pictures, some))
-        for some in np.array_split(np.arange(len(pictures)), len(pictures) // MOST_PICTURES + 1)
-    ]
-    probabilities, novelties = (np.concatenate(part) for part in zip(*judged, strict=True))
-    shares = probabilities[np.arange(len(pictures)), pictures.labels]
-    are_known = np.array([not reason for reason in version.reasons(probabilities, novelties, threshold)])
-    hits = (probabilities.argmax(axis=1) == pictures.labels) & are_known
-    return hits, novelties > threshold, round(-float(np.log(shares.clip(1e-6)).mean()), 4)
 
 
 def _percent(hits: Array) -> float:

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.shots import Shots
 from edge_fsdil.learning.workbench import Workbench
 from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.versions.head import Head
-from edge_fsdil.versions.version import Version
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 
-DEFAULT_METHOD = "pgo-lda"
 PER_CLASS = "class."  # state under this prefix has a row for each of the version's classes
 
 
@@ -20,7 +19,7 @@ PER_CLASS = "class."  # state under this prefix has a row for each of the versio
 class Task:
     parent: Version
     lesson: Shots
-    embeddings: Array  # of the lesson, under the parent's prompts
+    embeddings: Array  # [shots, views, embedding], under the parent's prompts
     settings: Settings
     bench: Workbench
 
@@ -29,14 +28,13 @@ class Task:
 class Trained:
     state: Arrays
     prompts: Prompts
-    head: Head
+    head: Linear
 
 
 @dataclass(frozen=True)
 class Method:
     name: str
     train: Callable[[Task], Trained]
-    votes: bool = False  # whether the blocks' heads answer too, or only the trained one
 
 
 def unchanged(task: Task) -> Trained:
@@ -49,9 +47,10 @@ def _train_pgo_ben(task: Task) -> Trained:
     return PgoBen(task).train()
 
 
-def _train_pgo_lda(task: Task) -> Trained:
-    """One class alone gives prompts nothing to tell apart, so only the statistics learn it."""
-    return _train_pgo_ben(task) if len(task.lesson.present) > 1 else unchanged(task)
+def _train_names(task: Task) -> Trained:
+    from edge_fsdil.learning.names import PgoNames
+
+    return PgoNames(task).train()
 
 
 def _train_vprompt(task: Task) -> Trained:
@@ -63,9 +62,9 @@ def _train_vprompt(task: Task) -> Trained:
 METHODS = {
     method.name: method
     for method in (
-        Method("pgo-lda", _train_pgo_lda, votes=True),
+        Method(DEFAULT_METHOD, _train_names),
         Method("pgo-ben", _train_pgo_ben),
-        Method("lda", unchanged, votes=True),
+        Method(SUMS_ONLY, unchanged),
         Method("vprompt", _train_vprompt),
     )
 }
@@ -77,7 +76,7 @@ def method_for(parent: Version, name: str | None) -> Method:
     name = name or ("vprompt" if has_pool else DEFAULT_METHOD)
     if name not in METHODS:
         raise EdgeFsdilError(f"Unknown method {name!r}.", f"Choose one of {', '.join(METHODS)}.")
-    if name != "lda" and len(parent.prompts.tokens) and has_pool != (name == "vprompt"):
+    if name != SUMS_ONLY and len(parent.prompts.tokens) and has_pool != (name == "vprompt"):
         raise EdgeFsdilError(
             f"This classifier's prompts were learned by {'vprompt' if has_pool else 'PGO-BEn'}, "
             f"which {name} cannot continue.",

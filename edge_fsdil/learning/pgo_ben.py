@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.learning.augment import Views
 from edge_fsdil.learning.methods import Task, Trained
 from edge_fsdil.learning.optimizer import MovingAverage, Parameters, Schedule, Sgd, average_shares, clipped, project
@@ -22,7 +22,7 @@ def usual_schedule(pictures: int) -> dict[str, float]:
 
 def has_teacher(task: Task) -> bool:
     """A first domain has only cross-entropy, unless it is few-shot and zero-shot CLIP can teach it."""
-    if task.parent.statistics:
+    if task.parent.lessons:
         return True
     is_few_shot = np.bincount(task.lesson.labels).max() <= FEW_SHOTS
     return bool(task.parent.backbone.has_text and task.settings.zero_shot_teacher and is_few_shot)
@@ -31,12 +31,14 @@ def has_teacher(task: Task) -> bool:
 class PgoBen:
     """Comparisons change `defaults`, `consults_teacher`, `losses` and `direction`."""
 
+    model_class = PromptModel
+
     def __init__(self, task: Task) -> None:
         self.task, self.settings, self.lesson = task, task.settings, task.lesson
         self.used, self.has_teacher = task.settings.filled(self.defaults(len(task.lesson))), has_teacher(task)
-        self.start = starting_state(task)
-        self.model = PromptModel(task.parent, self.start, task.bench.towers)
-        self._views = Views(self.lesson, self.settings, self.model.device)
+        self.start = self.starting_state()
+        self.model = self.model_class(task.parent, self.start, task.bench.towers)
+        self._views = self.views()
         # A class that did not appear is no evidence against itself; with one class, only the others can be.
         absent = np.full(len(task.parent.classes), self.settings.mask_absent and len(self.lesson.present) > 1)
         absent[self.lesson.present] = False
@@ -64,6 +66,12 @@ class PgoBen:
         self.model.parameters = average.values
         return self.model.deploy()
 
+    def starting_state(self) -> Arrays:
+        return starting_state(self.task)
+
+    def views(self) -> Views:
+        return Views(self.lesson, self.settings, self.model.device)
+
     def consults_teacher(self) -> bool:
         return self.settings.projection
 
@@ -81,7 +89,7 @@ class PgoBen:
     def _previous_model(self) -> PromptModel:
         """The parent's prompts, if it has any, with a row for each class that appears for the first time."""
         rows = {name: self.start[name] for name in self.start.keys() & {CLASS_MATRIX}}
-        return PromptModel(self.task.parent, self.task.parent.state | rows, self.task.bench.towers)
+        return self.model_class(self.task.parent, self.task.parent.state | rows, self.task.bench.towers)
 
     def _gradients(self, view: int, indices: Array) -> list[Parameters]:
         images, labels = self._views.batch(view, indices)

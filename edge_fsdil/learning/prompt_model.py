@@ -21,28 +21,30 @@ from edge_fsdil.core.arrays import Arrays, chunks, normalize
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.learner import Learner
 from edge_fsdil.engines.selection import Towers
+from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.methods import PER_CLASS, Task, Trained
 from edge_fsdil.learning.optimizer import Parameters
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, Tokens, pack_texts, text_chunks
-from edge_fsdil.versions.head import Head
 from edge_fsdil.versions.version import Version
 
 CLASS_MATRIX = PER_CLASS + "weight"
+SIDES = ("vision", "text")
 _SPREAD = 0.02  # the size of token that the paper's learning rate suits
 
 
-def starting_state(task: Task) -> Arrays:
-    """The parent's parameters, with new ones where it has none."""
+def starting_state(task: Task, sides: Sequence[str] = SIDES) -> Arrays:
+    """The parent's parameters, with new prompts unless it has some on each of these sides."""
     parent, state = task.parent, dict(task.parent.state)
     if not parent.backbone.has_text:
-        matrix = state.get(CLASS_MATRIX, np.zeros((len(parent.classes), task.embeddings.shape[1]))).copy()
+        matrix = state.get(CLASS_MATRIX, np.zeros((len(parent.classes), task.embeddings.shape[-1]))).copy()
         for label in task.lesson.present:
             if not matrix[label].any():
-                matrix[label] = normalize(task.embeddings[task.lesson.labels == label].mean(axis=0))
+                matrix[label] = normalize(task.embeddings[task.lesson.labels == label].mean(axis=(0, 1)))
         state[CLASS_MATRIX] = matrix
-    if "scale.vision" not in state:
-        neutral = {side: state[f"neutral.{side}"] for side in ("vision", "text") if f"neutral.{side}" in state}
+    neutral = {side: state[f"neutral.{side}"] for side in sides if f"neutral.{side}" in state}
+    if any(f"scale.{side}" not in state for side in neutral):
+        state = {name: array for name, array in state.items() if not name.startswith("text.")}
         state |= _new_prompts(neutral, task.settings)
     return {name: array.astype(np.float32) for name, array in state.items()}
 
@@ -52,7 +54,7 @@ def _new_prompts(neutral: Arrays, settings: Settings) -> Arrays:
     random = np.random.default_rng(settings.seed)
     depth = min(settings.depth, *map(len, neutral.values()))
     lengths = {"vision": settings.prompt_length or PROMPT_LENGTH, "text": PROMPT_LENGTH}
-    if "text" in neutral and settings.direction == "text-to-vision" and lengths["vision"] != PROMPT_LENGTH:
+    if len(neutral) > 1 and settings.direction == "text-to-vision" and lengths["vision"] != PROMPT_LENGTH:
         raise EdgeFsdilError(
             f"With direction=text-to-vision, the prompts are made from the text's {PROMPT_LENGTH} tokens.",
             "Leave prompt_length out, or choose another direction.",
@@ -141,7 +143,6 @@ class TextSide:
 
 
 MASKED = -1e4  # a logit that takes no part
-SIDES = ("vision", "text")
 _STORED_NAMES = {
     "vision": "vision.{layer}",
     "text": "text.{layer}",
@@ -181,7 +182,6 @@ class PromptModel:
             {side: state[f"scale.{side}"] for side in SIDES if f"scale.{side}" in state}
         )
         self._version, self._scale = version, version.backbone.architecture.logit_scale
-        self._has_prompts = any(side in self.parameters for side in SIDES)
         self._images = ImageSide(towers)
         self._texts = TextSide(towers, [entry.tokens for entry in version.classes]) if towers.text else None
         self._known = np.ones(len(version.classes), bool) if self._texts else state[CLASS_MATRIX].any(axis=1)
@@ -190,7 +190,7 @@ class PromptModel:
     def frozen(self) -> Callable[[Tensor], Tensor]:
         """From images to logits, as a teacher: the class matrix is computed once."""
         tokens, classes = self._tokens("vision").detach(), self._class_matrix(self._class_source())
-        return lambda images: self._logits(self._images.embed(images, tokens), classes)
+        return lambda images: self._logits(self._embed(images, tokens), classes)
 
     def gradients(self, images: Tensor, losses: Losses) -> list[Parameters]:
         """One set of gradients for each loss, summed over every chunk."""
@@ -207,26 +207,30 @@ class PromptModel:
         # With two classes, a loss sees only the difference between their logits.
         axis = F.normalize(classes[1] - classes[0], dim=0).detach() if len(classes) == 2 else None
         d_tokens = self._images.backward(images, tokens.expand(len(images), -1, -1, -1), cotangents, axis).sum(dim=1)
-        d_classes = torch.stack(class_cotangents).sum(dim=0)
-        d_source = self._texts.backward(d_classes) if self._texts else d_classes
-        parameters = list(self.parameters.values())
-        gradients = (
-            torch.autograd.grad((tokens, source), parameters, pair, retain_graph=True)
-            for pair in zip(d_tokens, d_source, strict=True)
-        )
-        return [dict(zip(self.parameters, values, strict=True)) for values in gradients]
+        d_source = self._source_gradients(torch.stack(class_cotangents).sum(dim=0))
+        return [self._by_parameter((tokens, source), pair) for pair in zip(d_tokens, d_source, strict=True)]
 
     def deploy(self) -> Trained:
         """Inference needs only the vision tokens and the class matrix."""
         matrix = self._class_matrix(self._class_source()).cpu().numpy()[self._known]
-        head = Head.of(self._scale * matrix, self._version.class_ids[self._known])
+        head = Linear.of(self._scale * matrix, self._version.class_ids[self._known])
         prompts = Prompts(self._tokens("vision").detach().cpu().numpy())
         return Trained(self._fixed | stored(self.parameters), prompts, head)
+
+    def _embed(self, images: Tensor, tokens: Tensor) -> Tensor:
+        return self._images.embed(images, tokens)
+
+    def _source_gradients(self, d_classes: Tensor) -> Tensor:
+        return self._texts.backward(d_classes) if self._texts else d_classes
+
+    def _by_parameter(self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Parameters:
+        gradients = torch.autograd.grad(outputs, list(self.parameters.values()), cotangents, retain_graph=True)
+        return dict(zip(self.parameters, gradients, strict=True))
 
     def _tokens(self, side: str) -> Tensor:
         """[depth, slots, width]"""
         theta = self.parameters
-        if not self._has_prompts:
+        if side not in self._factors:
             return torch.zeros(0, PROMPT_LENGTH, self._version.backbone.architecture.image.width, device=self.device)
         if side in theta:
             tokens = theta[side]
@@ -240,7 +244,7 @@ class PromptModel:
         """What the class matrix is made from: the text tower's tokens, or the matrix itself."""
         if self._texts is None:
             return F.normalize(self.parameters[CLASS_MATRIX][0], dim=-1)
-        if not self._has_prompts:
+        if "text" not in self._factors:
             return self.parameters["context"]
         tokens = self._tokens("text")
         return torch.cat([tokens[:1] + self.parameters["context"], tokens[1:]])

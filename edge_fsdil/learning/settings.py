@@ -39,7 +39,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ema_decay: Share = 0.99
     zero_shot_teacher: bool = True
 
-    # The head made from statistics
+    # The head
     shrinkage: Annotated[float, Meta(gt=0, le=1)] = 0.1
     blend: Share = 0.5
     correct_drift: bool = True

@@ -1,27 +1,58 @@
 """Labelled pictures, in memory only."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from typing import TypeVar
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from PIL import Image
 
-from edge_fsdil.cameras.likeness import is_blank
+from edge_fsdil.cameras.likeness import are_unchanged, thumbnail
 from edge_fsdil.cameras.pictures import Color, Crop, Picture, to_pixels
 from edge_fsdil.cameras.pixels import Pixels
 from edge_fsdil.cameras.region import Area, Region
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_IMAGES_PER_LEARN
-from edge_fsdil.versions.statistics import WHOLE_FRAME, Outline, Sight, outline
-from edge_fsdil.versions.version import Version
+from edge_fsdil.core.names import name_key
+from edge_fsdil.head.sums import Outline
+from edge_fsdil.versions.version import WHOLE_FRAME, Version, outline
 
 _CACHE_BYTES = 1 << 30  # past it, files are decoded again each epoch
+_MOST_COMPARED = 256  # earlier shots, among which each one's twin is looked for
+_MOST_OUTLINES = 64
+# After the shot itself: a shift to the right and down and a zoom, as shares of the side; brightness and contrast.
+_VIEWS = ((0.035, 0.01, 1.0, 1.2, 0.9), (-0.025, 0.025, 0.95, 0.8, 1.0), (-0.01, -0.035, 1.05, 1.0, 1.2))
+VIEWS = 1 + len(_VIEWS)
 
 Item = TypeVar("Item")
 PicturesByClass = Mapping[str, Iterable[Picture | Crop]]
+
+
+def relit(pixels: Array, brightness: float, contrast: float) -> Array:
+    level = pixels.mean()
+    return (((np.arange(256) - level) * contrast + level) * brightness).round().clip(0, 255).astype(np.uint8)[pixels]
+
+
+def view_of(pixels: Array, view: int) -> Array:
+    """A picture as the same camera might take it again. View 0 is the picture itself."""
+    if view == 0:
+        return pixels
+    (right, down, zoom, *light), size, margin = _VIEWS[view - 1], len(pixels), len(pixels) // 8 + 1
+    padded = Image.fromarray(np.pad(pixels, ((margin, margin), (margin, margin), (0, 0)), "edge"))
+    x, y, half = margin + size * (0.5 + right), margin + size * (0.5 + down), size * zoom / 2
+    moved = padded.resize((size, size), Image.Resampling.BICUBIC, (x - half, y - half, x + half, y + half))
+    return relit(np.asarray(moved), *light)
+
+
+class Twins(NamedTuple):
+    """Shots between which nothing changed but the sensor's noise, by the frame loop's own measure."""
+
+    firsts: Array  # for each shot, the first of its twins in its class, which may be itself
+    clashes: list[tuple[int, int]]  # twins with two labels
 
 
 def choose_shots(
@@ -83,7 +114,9 @@ class Shots:
         self._class_names, self._size, self._color = version.class_names, version.backbone.image_size, color
         self.places = np.arange(len(labels))  # among the whole, with which a part shares the next two
         self._decoded: dict[int, Array] = {}
-        self.patches: dict[tuple[str, int], Array] = {}  # by prompts and place; the workbench fills it
+        self.seen: dict[
+            str, dict[tuple[int, int], tuple[Array, Array]]
+        ] = {}  # the workbench's, by prompts, place and view
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -92,8 +125,7 @@ class Shots:
         some = copy.copy(self)
         some.pictures, some.labels = [self.pictures[index] for index in indices], self.labels[indices]
         some.present, some.places = np.unique(some.labels), self.places[indices]
-        for cached in ("blanks", "sights"):
-            vars(some).pop(cached, None)
+        vars(some).pop("twins", None)
         return some
 
     def sample(self, most: int) -> Array:
@@ -102,7 +134,7 @@ class Shots:
         chosen: list[int] = []
         for done, own in enumerate(classes):
             count = min(len(own), (most - len(chosen)) // (len(classes) - done))
-            chosen += own[np.linspace(0, len(own) - 1, count).round().astype(int)].tolist()
+            chosen += own[evenly(len(own), count)].tolist()
         return np.sort(np.array(chosen, int))
 
     def pixels(self, index: int) -> Array:
@@ -116,20 +148,33 @@ class Shots:
         return pixels
 
     @cached_property
-    def blanks(self) -> Array:
-        return np.array([is_blank(self.pixels(index)) for index in range(len(self))])
+    def twins(self) -> Twins:
+        firsts, clashes, count = np.arange(len(self)), [], 0
+        thumbnails = np.zeros((_MOST_COMPARED, *thumbnail(self.pixels(0)).shape), np.int16)
+        owners = np.zeros(_MOST_COMPARED, int)
+        for index, label in enumerate(self.labels):
+            small = thumbnail(self.pixels(index))
+            alike = owners[:count][are_unchanged(thumbnails[:count], small)]
+            clashes += [(other, index) for other in alike.tolist() if self.labels[other] != label]
+            if (own := alike[self.labels[alike] == label]).size:
+                firsts[index] = own[0]
+            else:
+                thumbnails[count % _MOST_COMPARED], owners[count % _MOST_COMPARED], count = small, index, count + 1
+        return Twins(firsts, clashes)
 
-    @cached_property
-    def sights(self) -> list[Sight]:
-        """For each class that is present."""
-        each = [
-            Sight((outline(self.framing.region_of(picture)),), blank)
-            for picture, blank in zip(self.pictures, self.blanks.tolist(), strict=True)
-        ]
-        return [
-            reduce(Sight.joined, dict.fromkeys(each[index] for index in np.flatnonzero(self.labels == label)))
-            for label in self.present
-        ]
+    @property
+    def outlines(self) -> tuple[Outline, ...]:
+        """Of the regions through which they were seen."""
+        return tuple(dict.fromkeys(outline(self.framing.region_of(each)) for each in self.pictures))[-_MOST_OUTLINES:]
+
+    def id_in(self, domain: str) -> int:
+        """The same for the same pictures under the same labels, in any order and on any device."""
+        names = [name_key(name).encode() for name in self._class_names]
+        shots = (
+            hashlib.sha256(self.pixels(at).tobytes()).digest() + names[label] for at, label in enumerate(self.labels)
+        )
+        digests = (hashlib.sha256(each).digest() for each in (name_key(domain).encode(), *sorted(shots)))
+        return int.from_bytes(hashlib.sha256(b"".join(digests)).digest()[:8], "big") >> 2
 
     def batch(self, indices: Sequence[int] | Array) -> Array:
         return np.stack([self.pixels(int(index)) for index in indices])

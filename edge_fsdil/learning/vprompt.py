@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edge_fsdil.core.arrays import Array, Arrays, normalize
+from edge_fsdil.head.sums import shares_of
+from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.augment import Views
 from edge_fsdil.learning.methods import Task, Trained
 from edge_fsdil.learning.optimizer import Schedule
 from edge_fsdil.learning.prompt_model import MASKED, ImageSide
 from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.versions.head import Head
 from edge_fsdil.versions.version import Version
 
 EPOCHS, BATCH = 5, 16
@@ -34,7 +35,7 @@ class VPrompt:
         )
         self._scale = task.parent.backbone.architecture.embedding_width**0.5  # a class token's length before L2
         self._queries: dict[tuple[int, int], Tensor] = {}
-        self._rehearses = len(self.lesson.present) == 1 and bool(task.parent.statistics) and "pool" in task.parent.state
+        self._rehearses = len(self.lesson.present) == 1 and bool(task.parent.lessons) and "pool" in task.parent.state
         self._known = np.count_nonzero(start["class.linear"], axis=1) > 0
         self._known[self.lesson.present] = True
         masked = ~self._known
@@ -59,7 +60,7 @@ class VPrompt:
                 self._accumulate(view, indices)
                 optimizer.step()
         state, known = {name: tensor.detach().cpu().numpy() for name, tensor in self.theta.items()}, self._known
-        head = Head.of(
+        head = Linear.of(
             self._scale * state["class.linear"][known], self.task.parent.class_ids[known], state["class.bias"][known]
         )
         return Trained(state, self.prompts(state), head)
@@ -87,9 +88,9 @@ class VPrompt:
         ((tokens * d_tokens).sum() + pool_loss).backward()
 
     def _fit_lone_class(self, optimizer: torch.optim.Optimizer) -> None:
-        """With no other class in the lesson, only the head learns, against embeddings drawn from the statistics."""
+        """With no other class in the lesson, only the head learns, against embeddings drawn from the sums."""
         random = np.random.default_rng(self.settings.seed)
-        shots, labels = self._on_device(self.task.embeddings), self._on_device(self.lesson.labels)
+        shots, labels = self._on_device(self.task.embeddings[:, 0]), self._on_device(self.lesson.labels)
         for _ in range(_REHEARSAL_STEPS):
             optimizer.zero_grad()
             old, old_labels = map(self._on_device, rehearsed(self.task.parent, 4 * BATCH, random))
@@ -132,11 +133,11 @@ class VPrompt:
 
 def rehearsed(version: Version, count: int, random: np.random.Generator) -> tuple[Array, Array]:
     """Unit embeddings, and their indices into the version's classes."""
-    records, width = version.statistics, version.blocks[-1].width  # the embedding is the last block
-    means = np.concatenate([record.means[:, -width:] for record in records])
-    labels = np.searchsorted(version.class_ids, np.concatenate([record.class_ids for record in records]))
-    root = np.concatenate([record.scatter_root[:, -width:] for record in records])
-    freedom = max(sum(record.degrees_of_freedom for record in records), 1)
+    lessons, span = version.lessons, version.spans[-1]
+    means = np.concatenate([lesson.means[:, span] for lesson in lessons])
+    labels = np.searchsorted(version.class_ids, np.concatenate([lesson.class_ids for lesson in lessons]))
+    root = np.concatenate(
+        [share**0.5 * each.axes[:, span] for share, each in zip(shares_of(lessons), lessons, strict=True)]
+    )
     rows = random.integers(len(means), size=count)
-    noise = random.standard_normal((count, len(root))) @ root / freedom**0.5
-    return normalize(means[rows] + noise).astype(np.float32), labels[rows]
+    return normalize(means[rows] + random.standard_normal((count, len(root))) @ root).astype(np.float32), labels[rows]

@@ -1,21 +1,25 @@
 """The frozen towers as learning sees them, opened when first needed."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 import numpy as np
 
+from edge_fsdil.cameras.pictures import Crop
+from edge_fsdil.cameras.scene import stranger_picture
 from edge_fsdil.core.arrays import Array, checksum, chunks
 from edge_fsdil.engines.device_config import DeviceConfig
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import Towers, select
-from edge_fsdil.learning.shots import Shots
+from edge_fsdil.head.sums import Looks
+from edge_fsdil.head.trial import STRANGERS
+from edge_fsdil.learning.shots import Shots, view_of
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.model.readout import Blocks, Outputs, Read, features_of
+from edge_fsdil.model.readout import Read
+from edge_fsdil.versions.version import Version
 
-_MOST_IN_FP32 = 10_000  # pictures
-_MOST_PATCH_BYTES = 1 << 27
+_MOST_KEPT_BYTES = 1 << 28  # of what the tower made of a lesson's pictures
+_AT_ONCE = 256  # pictures, of a lesson that may not fit in memory
 
 Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all
 
@@ -25,7 +29,7 @@ def no_progress(stage: str, done: int, total: int) -> None:
 
 
 class Workbench:
-    """Statistics and accuracies come from `deployed`, the engine that will classify, rounding errors and all."""
+    """Sums and accuracies come from `deployed`, the engine that will classify, rounding errors and all."""
 
     def __init__(
         self,
@@ -48,34 +52,42 @@ class Workbench:
         """The learning engine, if one was needed."""
         return self.towers.recipe.choice if "towers" in self.__dict__ else None
 
-    def features(self, prompts: Prompts, blocks: Blocks, lesson: Shots, stage: str) -> Array:
-        """[pictures, features]; a whole data set's in FP16, so that they fit in memory."""
-        width = sum(block.width for block in blocks)
-        features = np.empty((len(lesson), width), np.float16 if len(lesson) > _MOST_IN_FP32 else np.float32)
-        for part in chunks(len(lesson), self.config.image_chunk):
-            features[part] = features_of(self._read(prompts, lesson, np.arange(part.start, part.stop)), blocks)
-            self.progress(stage, part.stop, len(lesson))
-        return features
+    def see(self, version: Version, images: Array) -> tuple[Array, Array]:
+        """Their features and patches."""
+        return version.see(self._deployed, images)[:2]
 
-    def patches(self, prompts: Prompts, lesson: Shots, indices: Array) -> Array:
-        """[indices, taps, patches, channels]. Only those that `features` had no room to keep are read again."""
-        key = _key(prompts)
-        kept = [lesson.patches.get((key, place)) for place in lesson.places[indices].tolist()]
-        return np.stack(
-            [
-                self._read(prompts, lesson, indices[[at]]).patches[0] if own is None else own
-                for at, own in enumerate(kept)
-            ]
-        )
+    def looks(self, version: Version, shots: Shots, stage: str, views: int = 1) -> Looks:
+        return self._looks(version, shots, views, partial(self._advance, stage, 0, len(shots)))
 
-    def _read(self, prompts: Prompts, lesson: Shots, indices: Array) -> Outputs:
-        outputs, _ = prompts.read(self._deployed, self.backbone.architecture.image.layers, lesson.batch(indices))
-        key = _key(prompts)
-        for place, patches in zip(lesson.places[indices].tolist(), outputs.patches, strict=True):
-            if (key, place) in lesson.patches or len(lesson.patches) * patches.nbytes < _MOST_PATCH_BYTES:
-                lesson.patches[key, place] = patches
-        return outputs
+    def in_turn(self, version: Version, shots: Shots, stage: str) -> Iterator[Looks]:
+        """Of any number of pictures, some at a time."""
+        for part in chunks(len(shots), _AT_ONCE):
+            some = shots.part(np.arange(part.start, part.stop))
+            yield self._looks(version, some, 1, partial(self._advance, stage, part.start, len(shots)))
 
+    def strangers(self, version: Version, beside: Shots) -> Looks:
+        """Drawn pictures of nothing that anyone would teach."""
+        drawn = [Crop(stranger_picture(seed, self.backbone.image_size)) for seed in range(STRANGERS)]
+        shots = Shots(version, {version.class_names[0]: drawn})
+        shots.places, shots.seen = -1 - shots.places, beside.seen  # so that a lesson's phases read them once
+        return self._looks(version, shots, 1, lambda done: None)
 
-def _key(prompts: Prompts) -> str:
-    return checksum(b"", [("tokens", prompts.tokens)])
+    def _advance(self, stage: str, start: int, total: int, done: int) -> None:
+        self.progress(stage, start + done, total)
+
+    def _looks(self, version: Version, shots: Shots, views: int, advance: Callable[[int], None]) -> Looks:
+        """As far as there is room, no picture goes through the tower twice under the same prompts."""
+        kept = shots.seen.setdefault(checksum(b"", [("", version.prompts.tokens)]), {})
+        keys = [(place, view) for place in shots.places.tolist() for view in range(views)]
+        seen = {key: kept[key] for key in keys if key in kept}
+        unread = [at for at, key in enumerate(keys) if key not in seen]
+        for some in (unread[part] for part in chunks(len(unread), self.config.image_chunk)):
+            images = np.stack([view_of(shots.pixels(at // views), at % views) for at in some])
+            for at, features, patches in zip(some, *self.see(version, images), strict=True):
+                seen[keys[at]] = features, patches.astype(np.float16)
+                if len(kept) * (features.nbytes + patches.nbytes) < _MOST_KEPT_BYTES:
+                    kept[keys[at]] = seen[keys[at]]
+            advance((some[-1] + 1) // views)
+        features, patches = (np.stack(each) for each in zip(*map(seen.__getitem__, keys), strict=True))
+        features, patches = (each.reshape(len(shots), views, *each.shape[1:]) for each in (features, patches))
+        return Looks(features, patches, version.class_ids[shots.labels])

@@ -19,7 +19,6 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.paths import home_path
 from edge_fsdil.core.release import release
-from edge_fsdil.learning.methods import DEFAULT_METHOD
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.workbench import Progress, no_progress
 from edge_fsdil.measure.comparisons.comparison import Comparison
@@ -27,9 +26,10 @@ from edge_fsdil.measure.comparisons.table import Given, find_method
 from edge_fsdil.measure.evaluation import Evaluation, Plan, Run
 from edge_fsdil.measure.plots import plot_evaluation
 from edge_fsdil.measure.presets import preset_protocol
-from edge_fsdil.measure.protocol import METRICS, Protocol, class_protocol, domain_protocol
+from edge_fsdil.measure.protocol import METRICS, OUTCOMES, Protocol, class_protocol, domain_protocol
 from edge_fsdil.measure.reuse import source_digest
 from edge_fsdil.site.config import read_config
+from edge_fsdil.versions.version import DEFAULT_METHOD
 
 MOST_COMBINATIONS = 100
 
@@ -142,8 +142,9 @@ def _published(evaluation: Evaluation, name: str, shots: int | None, settings: S
 
 def _summary(runs: list[Run]) -> dict[str, Any]:
     summary: dict[str, Any] = {}
-    for key, metric in METRICS.items():
-        values = [value for run in runs if (value := metric(run.matrix)) is not None]
+    figures = [run.outcomes | {key: metric(run.matrix) for key, metric in METRICS.items()} for run in runs]
+    for key in (*OUTCOMES, *METRICS):
+        values = [value for own in figures if (value := own[key]) is not None]
         summary[key] = round(fmean(values), 2) if values else None
         summary[f"{key}_std"] = round(stdev(values), 2) if len(values) > 1 else None
     return summary | {

@@ -56,10 +56,10 @@ def home_backbone(home: Path | None, name: str | None, image_size: int | None) -
 def scratch_classifier(
     home: Path, backbone: str, image_size: int | None, video: str | None, **options: Any
 ) -> Classifier:
-    """With prompts and statistics, as one in use has. Its labels mean nothing."""
+    """With a lesson, as one in use has. Its labels mean nothing."""
     classifier, frames = Classifier.create(home, CLASSES, backbone, image_size, **options), sample_frames(video)
     shots = {name: [frames[index % len(frames)]] for index, name in enumerate(CLASSES)}
-    classifier.learn("bench", shots, color="bgr", force=True, epochs=1)
+    classifier.learn("bench", shots, color="bgr", force=True)
     classifier.close()
     return classifier
 

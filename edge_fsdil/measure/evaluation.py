@@ -4,14 +4,16 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
+from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.core.arrays import chunks
 from edge_fsdil.core.files import make_private_folder
 from edge_fsdil.engines.device_config import load_device_config
@@ -21,8 +23,8 @@ from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.learning.label_set import with_classes
 from edge_fsdil.learning.learner import learn
 from edge_fsdil.learning.methods import METHODS, Method, Task, Trained
+from edge_fsdil.learning.names import PgoNames
 from edge_fsdil.learning.pgo_ben import PgoBen
-from edge_fsdil.learning.scoring import count_hits
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.shots import Shots, choose_shots
 from edge_fsdil.learning.vprompt import VPrompt
@@ -33,21 +35,24 @@ from edge_fsdil.measure.comparisons.finetune import Finetune, FinetuneTasks
 from edge_fsdil.measure.comparisons.lwf import Lwf
 from edge_fsdil.measure.comparisons.table import COMPARISONS
 from edge_fsdil.measure.comparisons.towers import FrozenTowers
-from edge_fsdil.measure.protocol import Matrix, Protocol, Stage
+from edge_fsdil.measure.protocol import Mark, Matrix, Pictures, Protocol, Stage, outcomes, owners_part
 from edge_fsdil.measure.reuse import Reuse, read_checkpoint, source_digest, write_checkpoint
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.version import Version
 
 _TESTED_AT_ONCE = 32
+_NO_NUMBERS = "Some answers were not numbers, and count as wrong."
 _TRAINERS: dict[str, type[PgoBen]] = {
-    "pgo-lda": PgoBen,
+    "pgo-lda": PgoNames,
     "pgo-ben": PgoBen,
     "base-only": PgoBen,
     "finetune": Finetune,
     "lwf": Lwf,
     "ewc": Ewc,
 }
+
+Tests = list[tuple[Any, str]]  # pictures and their labels
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +73,7 @@ class Run(msgspec.Struct):
 
     seed: int
     matrix: Matrix = []
+    outcomes: dict[str, float] = {}  # right, unknown and wrong, after the last stage
     seconds: float = 0.0
     lessons: list[dict[str, Any]] = []  # for each stage, its pictures and the method's own settings as they were used
     learned_on: str | None = None
@@ -111,14 +117,14 @@ class Evaluation:
             write_checkpoint(path, version, run := self._run_comparison(name, kind, shots, settings))
         for index in range(len(run.matrix), len(stages)):
             started, saved = time.perf_counter(), self.reuse.saved_seconds
-            parent, version = version, self.learn_stage(version, name, index, self._shots_at(index, shots), settings)
+            parent, version = version, self._learn_stage(version, name, index, self._shots_at(index, shots), settings)
             run.seconds += time.perf_counter() - started + self.reuse.saved_seconds - saved
             pictures = version.origin.images if version.number > parent.number else 0
             trainer = self._trainer(name) if pictures else None
             run.lessons.append({"pictures": pictures} | settings.filled(trainer.defaults(pictures) if trainer else {}))
-            run.learned_on = run.learned_on or (str(self.bench.towers.recipe.choice) if trainer else None)
+            run.learned_on = run.learned_on or (str(self.bench.choice) if trainer and self.bench.choice else None)
             run.objections += version.origin.objections if pictures else ()
-            self._test(name, run, partial(self.accuracy, version))
+            self._test(name, run, partial(self._marks_of_version, version))
             write_checkpoint(path, version, run)
         return run
 
@@ -138,11 +144,11 @@ class Evaluation:
                 method.stage = index
                 method.arrived = sum(len(protocol.classes_of(own)) for own in protocol.stages[: index + 1])
                 started = time.perf_counter()
-                lesson = Shots(whole, choose_shots(stage.train, self._shots_at(index, shots), settings.seed)[0])
+                lesson = Shots(whole, self._drawn(stage, self._shots_at(index, shots), settings.seed))
                 method.learn(lesson)
                 run.seconds += time.perf_counter() - started
                 run.lessons.append({"pictures": len(lesson)} | method.used)
-                self._test(name, run, partial(self._accuracy_of, method, run))
+                self._test(name, run, partial(self._marks_of_method, method, run))
         return run
 
     @cached_property
@@ -159,7 +165,10 @@ class Evaluation:
     def _shots_at(self, index: int, shots: int | None) -> int | None:
         return self.plan.base_shots if index == 0 and not self.protocol.adds_classes else shots
 
-    def learn_stage(self, version: Version, name: str, index: int, shots: int | None, settings: Settings) -> Version:
+    def _drawn(self, stage: Stage, shots: int | None, seed: int) -> Pictures:
+        return stage.owners_shots(shots, seed) if self.plan.base_shots else choose_shots(stage.train, shots, seed)[0]
+
+    def _learn_stage(self, version: Version, name: str, index: int, shots: int | None, settings: Settings) -> Version:
         stage = self.protocol.stages[index]
         added = self.protocol.classes_of(stage) if index else []
         if name == "zero-shot":
@@ -168,9 +177,9 @@ class Evaluation:
         version = with_classes(version, added) if added else version
         if name == "base-only" and index:
             return version
-        lesson = Shots(version, choose_shots(stage.train, shots, settings.seed)[0])
+        lesson = Shots(version, self._drawn(stage, shots, settings.seed))
         domain = "all" if self.protocol.adds_classes else stage.name
-        return learn(version, domain, lesson, self._method(name), settings, self.bench)
+        return learn(version, domain, lesson, self._method(name), settings, self.bench).draft
 
     def _trainer(self, name: str) -> type[PgoBen] | type[VPrompt] | None:
         if name == "finetune" and self.protocol.adds_classes:
@@ -179,35 +188,37 @@ class Evaluation:
 
     def _method(self, name: str) -> Method:
         trainer = self._trainer(name)
-        if trainer is None:
+        if trainer is None or trainer is PgoNames:
             return METHODS[name]
 
         def train(task: Task) -> Trained:
             trained = self.reuse.training(trainer)(task) if issubclass(trainer, PgoBen) else trainer(task).train()
             return with_fisher(task, trained) if trainer is Ewc else trained
 
-        return replace(METHODS[name], train=train) if name in METHODS else Method(name, train)
+        return Method(name, train)
 
-    def _test(self, name: str, run: Run, accuracy: Callable[[Stage], float]) -> None:
-        stages = self.protocol.stages[: len(run.matrix) + 1]
-        run.matrix.append([accuracy(stage) for stage in stages])
+    def _test(self, name: str, run: Run, marks_of: Callable[[Tests], list[Mark]]) -> None:
+        stages, marks = self.protocol.stages[: len(run.matrix) + 1], list[list[Mark]]()
+        for tests in (stage.tests for stage in stages):
+            marks.append([])
+            for part in chunks(len(tests), _TESTED_AT_ONCE):
+                marks[-1] += marks_of(tests[part])
+                self.bench.progress("Testing", part.stop, len(tests))
+        run.matrix.append([round(100 * sum(mark.is_right for mark in own) / max(len(own), 1), 2) for own in marks])
+        run.outcomes = outcomes(list(map(owners_part, marks)))
         row = " ".join(f"{value:.1f}" for value in run.matrix[-1])
         log.info("%s, seed %d, after %s: %s", name, run.seed, stages[-1].name, row)
 
-    def accuracy(self, version: Version, stage: Stage) -> float:
-        count = sum(map(len, stage.test.values()))
-        hits, totals = count_hits(
-            version, self.reuse.read, stage.test, advance=lambda done: self.bench.progress("Testing", done, count)
-        )
-        return round(100 * int(hits.sum()) / max(int(totals.sum()), 1), 2)
+    def _marks_of_version(self, version: Version, tests: Tests) -> list[Mark]:
+        images = np.stack([prepare(picture, version.backbone.image_size) for picture, _ in tests])
+        probabilities, _, reasons = version.head.judge(*self.bench.see(version, images))
+        found = zip(probabilities.argmax(axis=1).tolist(), reasons, tests, strict=True)
+        return [Mark(best == version.class_index(name), reason is None) for best, reason, (_, name) in found]
 
     @torch.no_grad()
-    def _accuracy_of(self, method: Comparison, run: Run, stage: Stage) -> float:
-        labels = [self._with_every_class.class_index(name) for name, own in stage.test.items() for _ in own]
-        pictures, found = [picture for own in stage.test.values() for picture in own], []
-        for part in chunks(len(pictures), _TESTED_AT_ONCE):
-            found += method.predict(pictures[part])
-            self.bench.progress("Testing", part.stop, len(pictures))
-        if -1 in found:
-            run.objections.append(f"{found.count(-1)} answers in {stage.name} were not numbers, and count as wrong.")
-        return round(100 * sum(one == other for one, other in zip(found, labels, strict=True)) / max(len(labels), 1), 2)
+    def _marks_of_method(self, method: Comparison, run: Run, tests: Tests) -> list[Mark]:
+        pictures, names = zip(*tests, strict=True)
+        if -1 in (found := method.predict(pictures)) and _NO_NUMBERS not in run.objections:
+            run.objections.append(_NO_NUMBERS)
+        are_right = np.equal(found, list(map(self._with_every_class.class_index, names))).tolist()
+        return list(map(Mark, are_right, method.are_sure(pictures)))

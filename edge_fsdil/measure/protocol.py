@@ -1,10 +1,13 @@
 """A sequence of stages to learn: new domains of the same classes, or new classes. And the papers' metrics."""
 
 import hashlib
+import math
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +16,11 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_key
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 
+OUTCOMES = ("right", "unknown", "wrong")
+
+Item = TypeVar("Item")
 Pictures = dict[str, list[Any]]  # paths or arrays, by class name
+_MOST_ANSWERED = 120  # of a stage's test pictures, in the owner's protocol
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,44 @@ class Stage:
     name: str
     train: Pictures
     test: Pictures
+
+    @property
+    def tests(self) -> list[tuple[Any, str]]:
+        """Each test picture with its label, files in the order of their paths."""
+        labelled = [(picture, name) for name, own in self.test.items() for picture in own]
+        return sorted(labelled) if all(isinstance(picture, Path) for picture, _ in labelled) else labelled
+
+    def owners_shots(self, shots: int | None, seed: int) -> Pictures:
+        """The draw of the owner's protocol, which any program can repeat."""
+
+        def drawn(own: list[Any]) -> list[Any]:
+            ordered = sorted(own) if all(isinstance(picture, Path) for picture in own) else own
+            return [
+                ordered[at]
+                for at in sorted(random.Random(seed).sample(range(len(own)), min(shots or len(own), len(own))))
+            ]
+
+        return {name: drawn(own) for name, own in self.train.items()}
+
+
+def owners_part(tests: Sequence[Item]) -> Sequence[Item]:
+    """Those of a stage's `tests` that the owner's protocol answers."""
+    return tests[:: max(math.ceil(len(tests) / _MOST_ANSWERED), 1)]
+
+
+class Mark(NamedTuple):
+    is_right: bool  # its best guess
+    is_known: bool = True
+
+
+def outcomes(stages: Sequence[Sequence[Mark]]) -> dict[str, float]:
+    """What the owner gets, in percent. Stages count equally."""
+    kinds = [
+        ["unknown" if not mark.is_known else "right" if mark.is_right else "wrong" for mark in own]
+        for own in stages
+        if own
+    ]
+    return {kind: round(100 * fmean([own.count(kind) / len(own) for own in kinds] or [0]), 2) for kind in OUTCOMES}
 
 
 @dataclass(frozen=True)

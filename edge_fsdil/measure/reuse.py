@@ -77,11 +77,13 @@ class Reuse:
             except DamagedError:
                 started = time.perf_counter()
                 trained = kind(task).train()
-                kept = replace(task.parent, statistics=(), **vars(trained))
+                kept = replace(
+                    task.parent, lessons=(), state=trained.state, prompts=trained.prompts, own_head=trained.head
+                )
                 write_checkpoint(path, kept, time.perf_counter() - started)
                 return trained
             self.saved_seconds += seconds
-            return Trained(stored.state, stored.prompts, stored.head)
+            return Trained(stored.state, stored.prompts, stored.own_head)
 
         return train
 

@@ -44,10 +44,10 @@ class Prompts:
     def none(cls, tower: TowerShape) -> "Prompts":
         return cls(np.zeros((0, PROMPT_LENGTH, tower.width), np.float32))
 
-    def read(self, engine: Read, layers: int, images: Array, depth: int | None = None) -> tuple[Outputs, Array | None]:
+    def read(self, engine: Read, layers: int, images: Array) -> tuple[Outputs, Array | None]:
         """The tower's outputs for images [batch, size, size, 3] and, for a pool, each mixture's entropy."""
         inputs, entropies = self._inputs(lambda unprompted: embedding_of(engine(unprompted, None)), layers, images)
-        return engine(inputs, depth), entropies
+        return engine(inputs, None), entropies
 
     def embed(self, engine: Embed, layers: int, images: Array) -> tuple[Array, Array | None]:
         """As `read`, where only the unit embeddings are wanted."""

@@ -1,11 +1,13 @@
 """What is read from an image tower: its embedding, which says what is there, and its patches, which say where."""
 
+import math
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from edge_fsdil.core.arrays import Array, Arrays, normalize
 from edge_fsdil.model.backbone import Architecture
@@ -17,7 +19,6 @@ _CELL_CHANNELS = 192  # a cell's channels are added up in groups to this many, w
 _TAPS_WITH_MAXIMA = 2  # they see a tiny defect anywhere; the last tap's earns nothing
 TAPS_WITH_PATCHES = 2  # whose patches come out one by one too
 _LOOK_CHANNELS = 64
-_CLIP_REACH = 0.25
 
 
 class Outputs(NamedTuple):
@@ -41,6 +42,7 @@ def patch_channels(width: int) -> int:
     return min(width, _CELL_CHANNELS)
 
 
+@cache
 def cell_weights(side: int) -> Array:
     """[GRID², side²]: each patch's share in each cell's average, by the area that they have in common."""
     edges, patches = np.linspace(0, side, GRID + 1), np.arange(side)
@@ -56,20 +58,10 @@ class Block(Struct, frozen=True):
     width: int
     depth: int
     tap: int | None = None
-    own_reach: float | None = None  # where novelty allows it another distance than its kind's allowance
 
     @property
     def channels(self) -> int:
         return self.width // GRID**2 if self.kind == "grid" else self.width
-
-    @property
-    def allowance(self) -> float:
-        """A squared distance by which pictures of one class commonly differ, though a burst of shots does not."""
-        return {"embedding": 0.43, "grid": 0.22, "maximum": 0.05}[self.kind]
-
-    @property
-    def reach(self) -> float:
-        return self.own_reach or self.allowance
 
     def of(self, outputs: Outputs) -> Array:
         if self.tap is None:
@@ -87,37 +79,23 @@ class Block(Struct, frozen=True):
 Blocks = tuple[Block, ...]
 
 
-def embedding_alone(architecture: Architecture) -> Blocks:
-    return (Block("embedding", architecture.embedding_width, architecture.image.layers),)
-
-
-def first_blocks(architecture: Architecture) -> Blocks:
-    """Of a new classifier. All of a CLIP's embeddings lie in a narrow cone, and so do strangers'."""
-    return (structs.replace(embedding_alone(architecture)[0], own_reach=_CLIP_REACH if architecture.text else None),)
-
-
-def standard_blocks(architecture: Architecture, embedding: Block) -> Blocks:
+def standard_blocks(architecture: Architecture) -> Blocks:
     """In the order in which the tower gives them."""
     width, blocks = architecture.image.width, []
     for tap, depth in enumerate(tap_depths(architecture.image.layers)):
         blocks.append(Block("grid", GRID**2 * patch_channels(width), depth, tap))
         if tap < _TAPS_WITH_MAXIMA:
             blocks.append(Block("maximum", width, depth, tap))
-    return (*blocks, embedding)
-
-
-def blocks_within(blocks: Blocks, depth: int | None) -> Blocks:
-    """Those that a pass which stops at `depth` gives."""
-    return tuple(block for block in blocks if depth is None or (block.tap is not None and block.depth <= depth))
+    return (*blocks, Block("embedding", architecture.embedding_width, architecture.image.layers))
 
 
 def features_of(outputs: Outputs, blocks: Blocks) -> Array:
     return np.concatenate([block.of(outputs) for block in blocks], axis=1)
 
 
-def looks_of(outputs: Outputs) -> Array:
-    """Short unit vectors that are alike for pictures that look alike. Every pass reaches the first tap."""
-    return _folded(outputs.pooled[:, 0, :-1], min(_LOOK_CHANNELS, outputs.pooled.shape[-1]))
+def looks_of(patches: Array) -> Array:
+    """Short unit vectors that are alike for pictures that look alike, from one tap's [images, patches, channels]."""
+    return _folded(cell_weights(math.isqrt(patches.shape[1])) @ patches, min(_LOOK_CHANNELS, patches.shape[-1]))
 
 
 def _folded(cells: Array, channels: int) -> Array:
@@ -127,13 +105,7 @@ def _folded(cells: Array, channels: int) -> Array:
     return normalize(cells.reshape(*cells.shape[:2], -1, channels).sum(axis=2).reshape(len(cells), -1))
 
 
-def spans(blocks: Blocks) -> dict[Block, slice]:
+def spans_of(blocks: Blocks) -> list[slice]:
     """Where each block lies in the features."""
     ends = accumulate(block.width for block in blocks)
-    return {block: slice(end - block.width, end) for block, end in zip(blocks, ends, strict=True)}
-
-
-def part(features: Array, blocks: Blocks, chosen: Blocks) -> Array:
-    """The columns of the `chosen` blocks. Features may end early, after the last of those."""
-    places = spans(blocks)
-    return np.concatenate([features[..., places[block]] for block in chosen], axis=-1)
+    return [slice(end - block.width, end) for block, end in zip(blocks, ends, strict=True)]

@@ -138,8 +138,7 @@ def _adopt(fleet: str, home: Path, digest: str, content: bytes) -> None:
 
 
 def _lessons_of(version: Version) -> list[str]:
-    """Those from before format 3 are named by their domain alone, and may come again with more pictures."""
-    return [str(lesson) for record in version.statistics for lesson in record.lessons.tolist() if lesson >= 0]
+    return [str(each) for lesson in version.lessons for each in lesson.ids]
 
 
 def _topic(fleet: str) -> str:

@@ -168,7 +168,7 @@ class Subscribers(Collector):
         self._recorder.follow(VIEWS, places, renamed)
         for name, version in self._table.versions.items():
             if version:  # a version from elsewhere uses the same ids for other classes, but has other means
-                records = reversed(version.statistics)
+                records = reversed(version.lessons)
                 means = {key: mean[0] for one in records for key, mean in zip(one.class_ids, one.means, strict=True)}
                 marks = {entry.name: f"{entry.id} {means.get(entry.id)}" for entry in version.classes}
                 self._recorder.follow(name, marks, {})

@@ -15,7 +15,15 @@ from edge_fsdil.cameras.examples import read_examples
 from edge_fsdil.cameras.pictures import Color, Crop, Picture
 from edge_fsdil.cameras.region import parse_area
 from edge_fsdil.classifier import transfer
-from edge_fsdil.classifier.classifier import Answer, ClassifierStore, Correction, Prediction, VersionInfo, answer
+from edge_fsdil.classifier.classifier import (
+    Answer,
+    ClassifierStore,
+    Correction,
+    CorrectionInfo,
+    Prediction,
+    VersionInfo,
+    answer,
+)
 from edge_fsdil.classifier.explanation import Explanation, explain
 from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -34,9 +42,8 @@ from edge_fsdil.site.position import put_in_place
 from edge_fsdil.site.scoring import score_pictures
 from edge_fsdil.site.states import confident
 from edge_fsdil.site.status import Status, status_of
-from edge_fsdil.versions.statistics import outline
 from edge_fsdil.versions.store import Home
-from edge_fsdil.versions.version import Version
+from edge_fsdil.versions.version import Version, outline
 
 _PREDICTED_AT_ONCE = 32
 
@@ -211,7 +218,7 @@ class Classifier:
     ) -> LearnResult:
         """Learn a domain, and activate the result unless the guard objects.
 
-        A version from the statistics is active at once, which `on_first` hears of; trained prompts replace it where
+        A version from the sums is active at once, which `on_first` hears of; trained prompts replace it where
         they help. A first lesson that nobody waits for makes only the version of its `method`.
         `check` holds pictures for the accuracy before and after. `afresh` forgets the earlier lessons. `settings` are
         `epochs`, `seed` and the rest of docs/method.md. `progress` gets a stage's name, its steps done and in all.
@@ -228,7 +235,7 @@ class Classifier:
     def correct(
         self, picture: Picture | Crop, label: str, *, domain: str | None = None, color: Color = "rgb"
     ) -> Correction:
-        """Add one picture to the statistics of its right class, as a version that `rollback` undoes.
+        """Give one picture, and those very like it, their right class, as a version that `rollback` undoes.
 
         It is not activated if the guard objects. `domain` is by default the known one that the picture is most like.
         """
@@ -289,6 +296,12 @@ class Classifier:
     def history(self) -> list[VersionInfo]:
         return list(map(self.store.describe, self.store.home.numbers()))
 
+    def corrections(self) -> list[CorrectionInfo]:
+        """Those that the active version holds. `drop_correction` takes any of them."""
+        version = self.store.version()
+        numbered = (point for point in version.corrections if point.number is not None)
+        return [CorrectionInfo(each.number or 0, version.class_name(each.class_id), each.domain) for each in numbered]
+
     def rollback(self, version: int | None = None) -> Status:
         """Activate the version before the active one, or any that `history` lists."""
         with self.site.following_classes(self.home):
@@ -297,11 +310,7 @@ class Classifier:
 
     def drop_correction(self, version: int) -> Status:
         """Take away the correction that made this version, and keep everything since."""
-        if version not in (home := self.store.written_home()).numbers():
-            raise EdgeFsdilError(
-                f"There is no version {version} in {self.home}.", "Name one from `edge-fsdil history`."
-            )
-        home.update(lambda active: without_correction(active, home.read(version)))
+        self.store.written_home().update(lambda active: without_correction(active, version))
         return self.status()
 
     def pin(self, version: int, pinned: bool = True) -> None:
@@ -335,7 +344,7 @@ class Classifier:
     def _teach(
         self, lesson: Lesson, progress: Progress, on_first: Callable[[LearnResult], object] | None
     ) -> LearnResult:
-        is_in_use = bool(self.store.version().statistics)
+        is_in_use = bool(self.store.version().lessons)
         return self.prepare(lesson).run(progress, on_first or ((lambda first: None) if is_in_use else None))
 
     def _framing_for(self, purpose: str) -> Framing:

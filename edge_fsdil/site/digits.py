@@ -10,7 +10,7 @@ import numpy as np
 
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.versions.version import TOO_CLOSE
+from edge_fsdil.head.head import TOO_CLOSE
 
 FALLS, TOO_FAST, UNCLEAR = "lower than the last value", "rising faster than most_per_hour", "a digit is not clear"
 _SURE = 0.98  # the probability of a number, among all that the meter can have reached

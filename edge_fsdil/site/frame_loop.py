@@ -295,7 +295,7 @@ class FrameLoop:
                 index = next((index for index, (camera, _) in enumerate(spare) if camera.settings == settings), None)
                 kept = None if index is None else spare.pop(index)
                 feed, views = kept[1] if kept else _Feed(Position(setup, name)), setup.views_of(name)
-                taught = (version.statistics for view in views if (version := self._versions.get(view.classifier)))
+                taught = (version.lessons for view in views if (version := self._versions.get(view.classifier)))
                 feed.position.watch(setup, name, may_begin=any(taught))
                 camera = kept[0] if kept else Camera(settings, self._news.set, feed.position.steady)
                 cameras[name], feeds[name] = camera, feed

@@ -120,7 +120,7 @@ class LessonJob:
             names={label: [str(shot.id) for shot in own] for label, own in by_label.items()},
         )
         numbers, classes = {shot.id for shot in shots}, self._classes_of_shots(classifier)
-        # The shots of a lesson that failed half-way or is amended are in the statistics, and must not count twice.
+        # The shots of a lesson that failed half-way or is amended are in the sums, and must not count twice.
         earlier, replaced = self._replaceable.get(classifier.home, (set(), None))
         run = classifier.prepare(full, replaced if earlier & numbers else None)
         self._mark(lesson.domain, is_answering=False)
@@ -134,7 +134,7 @@ class LessonJob:
         return started
 
     def skip(self) -> None:
-        """Train no more prompts: what the statistics have learned stays."""
+        """Train no more prompts: what the sums have learned stays."""
         with self._lock:
             self._is_skipping = True
             if self._child:
@@ -181,7 +181,7 @@ class LessonJob:
             is_ours = isinstance(error, EdgeFsdilError)
             message = str(error) if is_ours else f"{type(error).__name__}: {summarize(error)}."
             if run.first:
-                message += f" Version {run.first.number}, from the statistics alone, answers meanwhile."
+                message += f" Version {run.first.number}, from the sums alone, answers meanwhile."
             log.warning("%s", message, exc_info=not is_ours)
             self._take_in({"error": message})
         self._unmark()
@@ -237,7 +237,7 @@ class LessonJob:
             return None
         self._unmark()
         error = f"The service stopped during the lesson {marker.domain!r}, and its shots were lost. " + (
-            "What the statistics had learned from them is kept; only the training of the prompts did not finish."
+            "What the sums had learned from them is kept; only the training of the prompts did not finish."
             if marker.is_answering
             else "Take them again."
         )

@@ -1,8 +1,11 @@
-"""A version as one safetensors file, with a JSON manifest and a checksum in its header."""
+"""A version as safetensors: a JSON manifest, and parts that are named by their checksums.
+
+A saved file holds its parts. In a home they lie beside it, so that versions share what they have in common.
+"""
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,54 +17,63 @@ from safetensors import SafetensorError, safe_open
 from edge_fsdil.cameras.region import Region
 from edge_fsdil.core.arrays import Arrays, checksum
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.head.corrections import Point
+from edge_fsdil.head.sums import Outline, Sums
+from edge_fsdil.head.tuning import Tuning
+from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.model.readout import Blocks, embedding_alone
-from edge_fsdil.versions.head import Head, Vote
-from edge_fsdil.versions.patches import PatchSums
-from edge_fsdil.versions.statistics import DomainStatistics, Sight, outline
+from edge_fsdil.model.readout import Blocks
+from edge_fsdil.versions.migration import migrated
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
 
-FORMAT = 3
+FORMAT = 4
+PART_SUFFIX = ".part"
 _WEIGHTS = "backbone."
-_HALVED = (".means", ".scatter_root")  # most of a version, and FP16 is plenty for them
+_HALVED = ("means", "axes", "patch_covariance")  # most of a lesson, and FP16 is plenty for them
 
 Note = TypeVar("Note")
-Parts = dict[str, dict[str, Any]]  # tensors by the part of a version and its field
+Digest = str
 
 
 class DamagedError(EdgeFsdilError):
     """A file that is not what was written."""
 
 
-class DomainEntry(msgspec.Struct, frozen=True, omit_defaults=True):
-    domain: str
-    absorbed: tuple[str, ...] = ()
-    sights: tuple[Sight, ...] = ()
-    region: Region | None = None  # format 1, in place of the sights
+class Summary(msgspec.Struct, frozen=True):
+    """What the manifests of all formats have."""
 
-
-class VoteEntry(msgspec.Struct, frozen=True):
-    evidence: float
-    depth: int | None
-    shrinkage: float
-    blend: float
-
-
-class Manifest(msgspec.Struct, frozen=True):
     number: int
     parent: int | None
     origin: Origin
+    parts: dict[str, Digest] = {}  # none before format 4
+
+
+class _LessonEntry(msgspec.Struct, frozen=True):
+    domain: str
+    trials: int
+    ids: tuple[int, ...]
+    absorbed: tuple[str, ...]
+    outlines: tuple[Outline, ...]
+
+
+class _CorrectionEntry(msgspec.Struct, frozen=True, array_like=True):
+    domain: str
+    class_id: int
+    reach: float
+    number: int | None
+
+
+class _Manifest(Summary, frozen=True, kw_only=True):
     backbone: Backbone
     region: Region | None
     classes: tuple[ClassEntry, ...]
     next_class_id: int
     method: str | None
-    statistics: tuple[DomainEntry, ...]
-    blocks: Blocks = ()  # format 1 has none of these three
-    head_blocks: Blocks = ()
-    vote: VoteEntry | None = None
-    least_lead: float = 0.0
+    blocks: Blocks
+    tuning: Tuning
+    lessons: tuple[_LessonEntry, ...]
+    corrections: tuple[_CorrectionEntry, ...]
 
 
 def require_known_format(found: int, place: Path) -> None:
@@ -73,35 +85,38 @@ def require_known_format(found: int, place: Path) -> None:
 
 
 def encode_version(version: Version, weights: Arrays | None = None, note: str = "") -> bytes:
-    """Backbone weights may ride along. Their own hash, in the manifest, vouches for them. So may a JSON `note`."""
-    manifest = msgspec.json.encode(msgspec.convert(version, Manifest, from_attributes=True))
-    tensors = {f"state.{name}": tensor for name, tensor in version.state.items()}
-    for part in ("prompts", "own_head", "head", "vote"):
-        tensors |= _tensors_of(part, getattr(version, part))
-    for index, record in enumerate(version.statistics):
-        for name, tensor in _tensors_of(f"statistics.{index}", record).items():
-            is_halved = name.endswith(_HALVED) and not version.has_old_readout
-            tensors[name] = tensor.astype(np.float16) if is_halved else tensor
-        tensors |= _tensors_of(f"patches.{index}", record.patches)
-    tensors = {name: np.asarray(tensor, order="C") for name, tensor in sorted(tensors.items())}
-    header = {"format": str(FORMAT), "manifest": manifest.decode(), "sha256": _checksum(FORMAT, manifest, tensors)}
-    header |= {"note": note} if note else {}
-    return safetensors.numpy.save(tensors | {_WEIGHTS + name: array for name, array in (weights or {}).items()}, header)
+    """As one file. Backbone weights may ride along, for which their own hash vouches. So may a JSON `note`."""
+    header, parts = _taken_apart(version)
+    tensors = {f"{name}/{field}": tensor for name, (_, own) in parts.items() for field, tensor in own.items()}
+    tensors |= {_WEIGHTS + name: array for name, array in (weights or {}).items()}
+    return safetensors.numpy.save(tensors, header | ({"note": note} if note else {}))
 
 
-def read_manifest(path: Path) -> Manifest:
-    """The header alone, which is quick; only `read_version` verifies the checksum."""
+def encode_in_parts(version: Version) -> tuple[bytes, dict[str, bytes]]:
+    """Its own file, and those of its parts by their names."""
+    header, parts = _taken_apart(version)
+    files = {digest + PART_SUFFIX: safetensors.numpy.save(own) for digest, own in parts.values()}
+    return safetensors.numpy.save({}, header), files
+
+
+def read_summary(path: Path) -> Summary:
+    """From the header alone, which is quick; only `read_version` verifies the checksums."""
     with _opened(path) as (_, header):
-        return msgspec.json.decode(header["manifest"], type=Manifest)
+        return msgspec.json.decode(header["manifest"], type=Summary)
 
 
 def read_version(path: Path) -> Version:
     with _opened(path) as (file, header):
-        tensors, format = _own_tensors(file), int(header["format"])
-        if _checksum(format, header["manifest"].encode(), tensors) != header["sha256"]:
+        tensors, format, manifest = _own_tensors(file), int(header["format"]), header["manifest"].encode()
+        if _checksum(format, manifest, tensors) != header["sha256"]:
             raise ValueError("its checksum does not match")
-        manifest, parts = msgspec.json.decode(header["manifest"], type=Manifest), _grouped(tensors)
-        return _assembled(_upgraded(manifest, parts) if format == 1 else manifest, parts)
+        if format < FORMAT:
+            return migrated(format, manifest, _widened(tensors))
+        held: dict[str, Arrays] = {}
+        for name, tensor in tensors.items():
+            held.setdefault(name.partition("/")[0], {})[name.partition("/")[2]] = tensor
+        described = msgspec.json.decode(manifest, type=_Manifest)
+        return _assembled(described, {name: _part(path, own, held.get(name)) for name, own in described.parts.items()})
 
 
 def read_note(path: Path, kind: type[Note]) -> Note:
@@ -110,7 +125,7 @@ def read_note(path: Path, kind: type[Note]) -> Note:
 
 
 def version_bytes(path: Path) -> int:
-    """At most how much `read_version` would take into memory."""
+    """At most how much of the file `read_version` would take into memory."""
     with _opened(path) as (file, _):
         tensors = [file.get_slice(name) for name in sorted(file.keys()) if not name.startswith(_WEIGHTS)]
         return sum(
@@ -127,61 +142,63 @@ def read_bundled_weights(path: Path) -> Arrays:
         }
 
 
+def _taken_apart(version: Version) -> tuple[dict[str, str], dict[str, tuple[Digest, Arrays]]]:
+    """The header, and each part's tensors by its name."""
+    records = {name: getattr(version, name) for name in ("prompts", "own_head", "former_head")}
+    records |= {
+        f"{kind}.{at}": each for kind in ("lessons", "corrections") for at, each in enumerate(getattr(version, kind))
+    }
+    parts = {}
+    for name, fields in (
+        {"state": version.state} | {name: vars(each) for name, each in records.items() if each}
+    ).items():
+        tensors = {
+            field: np.asarray(value, np.float16 if field in _HALVED else None, order="C")
+            for field, value in fields.items()
+            if isinstance(value, np.ndarray)
+        }
+        parts[name] = _digest(tensors), tensors
+    described = vars(version) | {"parts": {name: digest for name, (digest, _) in parts.items()}}
+    manifest = msgspec.json.encode(msgspec.convert(described, _Manifest, from_attributes=True))
+    return {"format": str(FORMAT), "manifest": manifest.decode(), "sha256": _checksum(FORMAT, manifest, {})}, parts
+
+
+def _assembled(manifest: _Manifest, parts: dict[str, dict[str, Any]]) -> Version:
+    described: dict[str, Any] = msgspec.structs.asdict(manifest)
+    del described["parts"]
+    for name, kind in (("lessons", Sums), ("corrections", Point)):
+        entries = map(msgspec.structs.asdict, described[name])
+        described[name] = tuple(kind(**entry, **parts[f"{name}.{at}"]) for at, entry in enumerate(entries))
+    described |= {name: Linear(**parts[name]) for name in ("own_head", "former_head") if name in parts}
+    return Version(**described, state=parts["state"], prompts=Prompts(**parts["prompts"]))
+
+
+def _part(path: Path, digest: Digest, held: Arrays | None) -> Arrays:
+    """`held` is what the file itself has of it."""
+    tensors = held or {}
+    if held is None and digest != _digest({}):
+        with suppress(FileNotFoundError):
+            tensors = safetensors.numpy.load(path.with_name(digest + PART_SUFFIX).read_bytes())
+    if _digest(tensors) != digest:
+        raise ValueError(f"its part {digest} is missing or does not match its checksum")
+    return _widened(tensors)
+
+
+def _digest(tensors: Arrays) -> Digest:
+    return checksum(b"", sorted(tensors.items()))[:32]
+
+
 def _checksum(format: int, manifest: bytes, tensors: Arrays) -> str:
-    """From format 2 on, it covers the format's number too."""
-    return checksum(manifest if format == 1 else b"%d %b" % (format, manifest), tensors.items())
+    """From format 2 on it covers the format's number, and from 4 on the manifest vouches for the tensors."""
+    return checksum(manifest if format == 1 else b"%d %b" % (format, manifest), tensors.items() if format < 4 else ())
 
 
 def _own_tensors(file: Any) -> Arrays:
     return {name: file.get_tensor(name) for name in sorted(file.keys()) if not name.startswith(_WEIGHTS)}
 
 
-def _grouped(tensors: Arrays) -> Parts:
-    parts: Parts = {}
-    for name, tensor in tensors.items():
-        part, field = name.split(".", 1) if name.startswith("state.") else name.rsplit(".", 1)
-        parts.setdefault(part, {})[field] = tensor.astype(np.float32) if tensor.dtype == np.float16 else tensor
-    return parts
-
-
-def _upgraded(manifest: Manifest, parts: Parts) -> Manifest:
-    """Format 1 in the terms of format 2. It answers with the head that it stored. Changes `parts`."""
-    head, entries = parts["head"], []
-    for index, entry in enumerate(manifest.statistics):
-        record = parts[f"statistics.{index}"]
-        record["means"] = record["means"] + record.pop("drift")
-        record["leftover"] = np.zeros(record["means"].shape[-1:], np.float32)
-        sights = (Sight((outline(entry.region),)),) * len(record["class_ids"])
-        entries.append(msgspec.structs.replace(entry, sights=sights))
-    # The prompts' own head was not stored. Where it was blended in, the mean of each class's rows stands in for it.
-    class_ids = np.unique(head["class_ids"][: 0 if manifest.method == "lda" else None])
-    members = class_ids[:, None] == head["class_ids"]
-    shares = members / members.sum(axis=1, keepdims=True)
-    parts["own_head"] = vars(Head.of(shares @ head["weight"], class_ids, shares @ head["bias"]))
-    blocks = embedding_alone(manifest.backbone.architecture)
-    return msgspec.structs.replace(manifest, statistics=tuple(entries), blocks=blocks, head_blocks=blocks)
-
-
-def _assembled(manifest: Manifest, parts: Parts) -> Version:
-    described: dict[str, Any] = msgspec.structs.asdict(manifest)
-    described["statistics"] = tuple(
-        DomainStatistics(
-            entry.domain,
-            sights=entry.sights,
-            absorbed=entry.absorbed,
-            patches=PatchSums(**parts[f"patches.{index}"]) if f"patches.{index}" in parts else None,
-            **parts[f"statistics.{index}"],
-        )
-        for index, entry in enumerate(manifest.statistics)
-    )
-    described["vote"] = manifest.vote and Vote(**msgspec.structs.asdict(manifest.vote), **parts["vote"])
-    described |= {name: Head(**parts[name]) for name in ("own_head", "head")}
-    return Version(**described, state=parts.get("state", {}), prompts=Prompts(**parts["prompts"]))
-
-
-def _tensors_of(prefix: str, record: Any) -> Arrays:
-    values = {} if record is None else vars(record)
-    return {f"{prefix}.{name}": value for name, value in values.items() if isinstance(value, np.ndarray)}
+def _widened(tensors: Arrays) -> Arrays:
+    return {name: each.astype(np.float32) if each.dtype == np.float16 else each for name, each in tensors.items()}
 
 
 @contextmanager

@@ -11,14 +11,15 @@ from typing import TypeVar
 import msgspec
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.core.files import locked, make_private_folder, write_atomically, writing
+from edge_fsdil.core.files import locked, make_private_folder, stamp_of, write_atomically, writing
 from edge_fsdil.core.paths import CONFIG_FILE, StrPath, home_path
 from edge_fsdil.versions.file import (
     FORMAT,
+    PART_SUFFIX,
     DamagedError,
-    Manifest,
-    encode_version,
-    read_manifest,
+    Summary,
+    encode_in_parts,
+    read_summary,
     read_version,
     require_known_format,
 )
@@ -31,7 +32,7 @@ _PIN = ".pinned"
 _READ_PAUSES = (0.0, 0.02, 0.1)  # seconds before each try
 _CHOOSE_ANOTHER = "Choose another version from `edge-fsdil history`, or load a backup."
 
-Content = TypeVar("Content", Version, Manifest)
+Content = TypeVar("Content", Version, Summary)
 
 log = logging.getLogger(__name__)
 
@@ -170,6 +171,7 @@ class Home:
             before = set(self.numbers())
             if not self.pointer_path.exists():  # or a new version would be taken for the active one
                 self._write_pointer(self.pointer())
+            self._migrate()
             try:
                 yield
             except BaseException:
@@ -181,8 +183,12 @@ class Home:
                 self._prune()
 
     def store(self, draft: Version) -> Version:
-        """Under the next free number. Only inside `changing`."""
-        version = replace(draft, number=max([self.pointer().version, *self.numbers()]) + 1)
+        """Each new correction takes a free number, and the version the last or next. Only inside `changing`."""
+        points = draft.corrections
+        used = max([self.pointer().version, *self.numbers(), *(point.number or 0 for point in points)])
+        new = {point: used + count for count, point in enumerate((each for each in points if each.number is None), 1)}
+        points = tuple(replace(point, number=new[point]) if point in new else point for point in points)
+        version = replace(draft, number=used + max(len(new), 1), corrections=points)
         self._write(version)
         return version
 
@@ -221,9 +227,9 @@ class Home:
             )
         return content
 
-    def _manifest(self, number: int) -> Manifest | None:
+    def _manifest(self, number: int) -> Summary | None:
         try:
-            return self._read(number, read_manifest)
+            return self._read(number, read_summary)
         except (DamagedError, UnreadableError):
             return None
 
@@ -261,7 +267,7 @@ class Home:
                 "Start one with `edge-fsdil init --classes a,b`, or name another home with --home.",
             )
         with suppress(DamagedError):
-            read_manifest(self.version_path(numbers[-1]))  # refuses a home that a newer release has written to
+            read_summary(self.version_path(numbers[-1]))  # refuses a home that a newer release has written to
         number = next(self._without_objections(), numbers[-1])
         return Pointer(FORMAT, number, self._line_from(number, ())[1:])
 
@@ -283,9 +289,33 @@ class Home:
     def _remove(self, numbers: set[int]) -> None:
         for number in numbers:
             self.version_path(number).unlink()
+        manifests = list(map(self._manifest, self.numbers()))
+        used = {digest for manifest in manifests if manifest for digest in manifest.parts.values()}
+        if all(manifests):  # one that cannot be read just now may need any of them
+            for part in self._versions_path.glob(f"*{PART_SUFFIX}"):
+                if part.stem not in used:
+                    part.unlink()
+
+    def _migrate(self) -> None:
+        """Versions of older formats are written again before the first change, since they hold too much of a shot."""
+        older = [number for number in self.numbers() if (manifest := self._manifest(number)) and not manifest.parts]
+        if older:  # first, so that an older release refuses the home and does not take it for damaged
+            self._write_pointer(msgspec.structs.replace(self.pointer(), format=FORMAT))
+        known: dict[object, int | None] = {}  # only the version that a correction made has its number
+        for number in older:
+            with suppress(DamagedError):
+                version = self.read(number)
+                known |= {point.key: point.number for point in version.corrections if point.number}
+                points = tuple(replace(point, number=known.get(point.key)) for point in version.corrections)
+                self._write(replace(version, corrections=points))
 
     def _write(self, version: Version) -> None:
-        write_atomically(self.version_path(version.number), encode_version(version))
+        """Only the parts that are new, or damaged."""
+        content, parts = encode_in_parts(version)
+        for name, part in parts.items():
+            if (stamp := stamp_of(self._versions_path / name)) is None or stamp[0] != part:
+                write_atomically(self._versions_path / name, part)
+        write_atomically(self.version_path(version.number), content)
 
     def _write_pointer(self, pointer: Pointer) -> None:
         write_atomically(self.pointer_path, msgspec.json.encode(pointer) + b"\n")

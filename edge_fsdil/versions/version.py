@@ -1,7 +1,7 @@
 """A version: one immutable state of the classifier."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any
@@ -9,22 +9,21 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
-from edge_fsdil.cameras.region import Region
+from edge_fsdil.cameras.region import Area, Region
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.core.names import name_key, quoted
+from edge_fsdil.core.names import distinct_names, name_key, quoted
+from edge_fsdil.head.corrections import Points
+from edge_fsdil.head.head import Head
+from edge_fsdil.head.sums import Lessons, Outline, Spans, taught_ids
+from edge_fsdil.head.tuning import Tuning
+from edge_fsdil.head.vote import Linear, voted
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.model.readout import Blocks, Outputs, Read, blocks_within, features_of, part
-from edge_fsdil.versions.head import Head, Vote
-from edge_fsdil.versions.novelty import Novelty, first_grid_tells
-from edge_fsdil.versions.statistics import Outline, Records, by_domain, distinct_names, untaught_corrections
+from edge_fsdil.model.readout import Blocks, Read, features_of, spans_of
 
-UNLIKE, TOO_CLOSE, NOT_TAUGHT = "unlike anything taught", "too close to call", "nothing taught yet"
-LEAST_LEAD = 0.05  # in probability, of the best class over the next
-_PRIOR_EVIDENCE = 12  # pictures; with no more than that behind it, a head is right at most 23 times in 24
-_LONE_CLASS_DOUBT = 0.9
-_FARTHEST = 1e6  # the novelty of a picture for which the engine gave no number
+DEFAULT_METHOD, SUMS_ONLY = "pgo-lda", "lda"  # the others answer by their trained head alone, as their papers do
+WHOLE_FRAME: Outline = (0.0, 0.0, 1.0, 1.0)  # a camera's; a file that is not cut has none, and may be cut out already
 
 
 class ClassEntry(Struct, frozen=True):
@@ -32,6 +31,18 @@ class ClassEntry(Struct, frozen=True):
     name: str
     text: str  # what the text tower reads
     tokens: tuple[int, ...] = ()  # of the text after its prefix, through the end token
+
+
+def outline(region: Area | None) -> Outline:
+    """A region's numbers, which can be stored and compared; none for the whole frame."""
+    return tuple(np.round(np.array(region or (), float), 6).ravel().tolist())
+
+
+def _is_watched(seen: Collection[Outline], watched: Collection[Outline]) -> bool:
+    """Whether any of a lesson's regions is. What several views pooled still fits pictures that come cut out."""
+    fits_cut_out = len(seen) > 1 and set(watched) == {()}
+    also = [WHOLE_FRAME] if () in watched else [()] * (len(watched) > 1)  # several views take cut-out files
+    return not seen or fits_cut_out or not set(seen).isdisjoint({*watched, *also})
 
 
 def _overlap(one: Outline, other: Outline) -> bool:
@@ -59,7 +70,7 @@ class Origin(Struct, frozen=True):
     images: int = 0
     before: float | None = None
     after: float | None = None
-    loss: float | None = None  # the cross-entropy behind `after`, which tells two equal accuracies apart
+    costs: dict[str, float] = {}  # points of accuracy that each earlier domain loses, as its sums estimate them
     objections: tuple[str, ...] = ()
     swapped: tuple[tuple[str, str], ...] = ()  # the pairs of classes that the objections call swapped
     label: str | None = None  # the class that a correction gave
@@ -75,16 +86,15 @@ class Version:
     region: Region | None  # that of its only view, when it last learned; `load` gives it to a new home
     classes: tuple[ClassEntry, ...]
     next_class_id: int
-    method: str | None  # which method made the prompts and head
-    state: Arrays  # what the next learn goes on training
-    prompts: Prompts
-    own_head: Head  # trained with the prompts, on the embedding
-    blocks: Blocks  # of the statistics
-    statistics: Records
-    vote: Vote | None  # None before the first lesson, and as format 1 stored it
-    head_blocks: Blocks
-    head: Head  # what answers
-    least_lead: float = 0.0  # a closer call is unknown; formats 1 and 2 have none until they are taught again
+    method: str | None  # of its last lesson
+    state: Arrays  # what the next lesson goes on training
+    prompts: Prompts  # the image tower's
+    own_head: Linear  # on the embedding: the classes' names, or trained with the prompts
+    blocks: Blocks
+    tuning: Tuning
+    lessons: Lessons = ()
+    corrections: Points = ()
+    former_head: Linear | None = None  # what an older format stored, which answers until the lessons change
 
     @cached_property
     def class_ids(self) -> Array:
@@ -96,7 +106,8 @@ class Version:
 
     @property
     def domains(self) -> list[str]:
-        return distinct_names(name for record in self.statistics for name in record.names)
+        taught = (name for lesson in self.lessons for name in lesson.names)
+        return distinct_names([*taught, *(point.domain for point in self.corrections)])
 
     @property
     def latest_domain(self) -> str:
@@ -104,32 +115,29 @@ class Version:
 
     def stale_domains(self, watched: Collection[Outline]) -> list[str]:
         """Those with a class that was never seen through any of the `watched` regions, or not since one moved."""
-        is_current: dict[tuple[str, int], bool] = {}
-        for record in self.statistics:
-            for class_id, sight in zip(record.class_ids.tolist(), record.sights, strict=True):
-                for key in ((name_key(name), class_id) for name in record.names):
-                    is_current[key] = is_current.get(key, False) or not sight.is_outdated(watched)
-        stale = {domain for (domain, _), current in is_current.items() if not current}
-        for domain in map(name_key, self.domains):
-            own = (record for record in self.statistics if domain in map(name_key, record.names))
-            seen = {each for record in own for sight in record.sights for each in sight.outlines} - {()}
-            if any(_overlap(old, new) for old in seen - {*watched} for new in {*watched} - seen - {()}):
-                stale.add(domain)
-        return [domain for domain in self.domains if name_key(domain) in stale]
 
-    def pictures(self, corrections: bool) -> int:
-        """How many it has learned, in corrections or in lessons."""
-        return sum(int(record.counts.sum()) for record in self.statistics if record.is_corrections == corrections)
+        def is_stale(domain: str) -> bool:
+            own = [lesson for lesson in self.lessons if name_key(domain) in map(name_key, lesson.names)]
+            current = [lesson for lesson in own if _is_watched(lesson.outlines, watched)]
+            seen = {each for lesson in own for each in lesson.outlines} - {()}
+            has_moved = any(_overlap(old, new) for old in seen - {*watched} for new in {*watched} - seen - {()})
+            return has_moved or len(taught_ids(current)) < len(taught_ids(own))
+
+        return list(filter(is_stale, self.domains))
+
+    @property
+    def shots(self) -> int:
+        return sum(int(lesson.pictures.sum()) for lesson in self.lessons)
 
     @property
     def has_old_readout(self) -> bool:
-        """Its statistics began in format 1, so it reads only the embedding until it starts afresh."""
-        return bool(self.statistics) and len(self.blocks) == 1
+        """Its sums began in format 1, so it reads only the embedding until it starts afresh."""
+        return len(self.blocks) == 1
 
     @cached_property
     def taught(self) -> Array:
-        """For each class, whether any picture of it was learned."""
-        return np.isin(self.class_ids, [class_id for record in self.statistics for class_id in record.class_ids])
+        """For each class, whether a lesson has shown it."""
+        return np.isin(self.class_ids, taught_ids(self.lessons))
 
     @cached_property
     def untaught(self) -> tuple[str, ...]:
@@ -147,69 +155,27 @@ class Version:
             )
         return self._class_indices[name_key(name)]
 
-    @cached_property
-    def depth(self) -> int | None:
-        """After how many layers the tower may stop; None if the answer needs them all."""
-        depth = self.vote.depth if self.vote and self.head_blocks[-1].tap is not None else None
-        is_first = depth == self.blocks[0].depth and any(record.patches for record in self.statistics)
-        if is_first and not first_grid_tells(self._domains, self.blocks):
-            return next((block.depth for block in self.blocks if block.tap == 1), None)
-        return depth
-
-    @cached_property
-    def novelty(self) -> Novelty | None:
-        return Novelty.of(self._domains, self.blocks, self.depth, len(self.classes) == 1) if self.statistics else None
-
-    @cached_property
-    def _domains(self) -> Records:
-        return by_domain(self.statistics) + untaught_corrections(self.statistics)
+    def class_name(self, class_id: int) -> str:
+        return self.class_names[int(np.searchsorted(self.class_ids, class_id))]
 
     @property
-    def least_doubt(self) -> float:
-        """The share of the probability that is spread evenly even for a well-known picture."""
-        if self.taught.sum() == 1 < len(self.classes):
-            return _LONE_CLASS_DOUBT
-        return 1 / (_PRIOR_EVIDENCE + (self.vote.evidence if self.vote else 0))
+    def spans(self) -> Spans:
+        return spans_of(self.blocks)
 
-    def read(self, engine: Read, images: Array) -> tuple[Outputs, Array | None]:
-        """One pass, as deep as the answer needs, and for a pool of prompts each mixture's entropy."""
-        return self.prompts.read(engine, self.backbone.architecture.image.layers, images, self.depth)
+    def with_lessons(self, lessons: Lessons) -> "Version":
+        return self if lessons == self.lessons else replace(self, lessons=lessons, former_head=None)
 
-    def features(self, outputs: Outputs) -> Array:
-        return features_of(outputs, blocks_within(self.blocks, self.depth))
+    @cached_property
+    def head(self) -> Head:
+        linear = self.former_head or self.own_head
+        is_trained_alone = self.method not in (None, DEFAULT_METHOD, SUMS_ONLY) and linear.knows(
+            taught_ids(self.lessons)
+        )
+        if self.lessons and not (self.former_head or is_trained_alone):
+            linear = voted(self.lessons, self.own_head, self.class_ids, self.spans, self.tuning)
+        return Head(self.class_ids, linear, self.lessons, self.corrections, self.spans, self.tuning)
 
-    def probabilities(self, features: Array) -> Array:
-        """[images, classes], as the head alone has them."""
-        return self.head.probabilities(part(features, self.blocks, self.head_blocks), self.class_ids)
-
-    def judge(self, features: Array, blanks: Array, patches: Array | None = None) -> tuple[Array, Array]:
-        """Probabilities [images, classes] that allow for doubt, and novelties [images]: NaN where there is none."""
-        probabilities, novelty = self.probabilities(features), self.novelty
-        if novelty is None:
-            return probabilities, np.full(len(features), np.nan)
-        rivals = 1 - probabilities.max(axis=1) if self.taught.sum() > 1 else None
-        distances = novelty(features, blanks, patches, rivals)
-        is_taught = self.taught[probabilities.argmax(axis=1)]  # a class known by name has no mean to be far from
-        novelties = np.where(is_taught, np.nan_to_num(distances, nan=_FARTHEST), np.nan)
-        if self.vote is None:
-            return probabilities, novelties
-        doubts = np.where(is_taught, np.maximum(novelty.doubts(distances), self.least_doubt), 0)[:, None]
-        return (1 - doubts) * probabilities + doubts / len(self.classes), novelties
-
-    def reasons(self, probabilities: Array, novelties: Array, threshold: float | Sequence[float]) -> list[str | None]:
-        """For what `judge` gave: why each picture is unknown, or None if it has a class."""
-        if self.head.is_empty or (len(self.classes) == 1 and not self.statistics):
-            return [NOT_TAUGHT] * len(novelties)
-        second, first = np.sort(np.pad(probabilities, ((0, 0), (1, 0))), axis=1)[:, -2:].T
-        are_unlike, are_close = novelties > np.asarray(threshold), first - second < self.least_lead
-        return [
-            UNLIKE if is_unlike else TOO_CLOSE if is_close else None
-            for is_unlike, is_close in zip(are_unlike, are_close, strict=True)
-        ]
-
-    def verdicts(
-        self, outputs: Outputs, blanks: Array, threshold: float | Sequence[float]
-    ) -> tuple[Array, Array, list[str | None]]:
-        """Probabilities, novelties and reasons, from what `read` gave."""
-        probabilities, novelties = self.judge(self.features(outputs), blanks, outputs.patches)
-        return probabilities, novelties, self.reasons(probabilities, novelties, threshold)
+    def see(self, engine: Read, images: Array) -> tuple[Array, Array, Array | None]:
+        """The features and patches of images [batch, size, size, 3] and, for a pool of prompts, the entropies."""
+        outputs, entropies = self.prompts.read(engine, self.backbone.architecture.image.layers, images)
+        return features_of(outputs, self.blocks), outputs.patches[:, 0], entropies

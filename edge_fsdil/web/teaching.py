@@ -14,7 +14,7 @@ from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.frigate import PastFrame
 from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.classifier.classifier import ConflictError, Correction, VersionInfo
-from edge_fsdil.classifier.explanation import Explanation, explain
+from edge_fsdil.classifier.explanation import Explanation, explain, has_map
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.core.limits import MAX_CAMERA_SHOTS, MAX_IMAGE_SIZE
 from edge_fsdil.learning.shots import Framing
@@ -175,7 +175,7 @@ def why(service: Running, id: int) -> Explanation:
     held = service.held.find([id])[0]
     classifier = service.classifier(None, held.view)
     version = classifier.store.version()
-    if not (version.novelty and version.novelty.patch_gauges):
+    if not has_map(version):
         raise ConflictError("It has no map until its next lesson.", "Teach it one, and ask again.")
     return explain(version, classifier.store.encoder(version), held.crop.pixels, classifier.unknown_threshold)
 

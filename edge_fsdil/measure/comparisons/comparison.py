@@ -72,6 +72,10 @@ class Comparison:
         logits = self.logits(torch.tensor(images, device=self.towers.device))[:, : self.arrived]
         return torch.where(logits.isnan().any(dim=1), -1, logits.argmax(dim=1)).tolist()
 
+    def are_sure(self, pictures: Sequence[Picture]) -> list[bool]:
+        """A method that can answer "unknown" replaces this."""
+        return [True] * len(pictures)
+
     @property
     def towers(self) -> FrozenTowers:
         return self._experiment.open_towers()

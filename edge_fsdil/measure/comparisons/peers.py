@@ -32,6 +32,8 @@ Network = Callable[[Picture], Tensor]
 class Peer(Comparison):
     """It has a network of its own, which takes the pictures at another size."""
 
+    least_confidence: float  # under which the product gives no state, by default
+
     def start(self) -> None:
         self._kept: dict[int, list[Tensor]] = {}
 
@@ -46,6 +48,9 @@ class Peer(Comparison):
     def predict(self, pictures: Sequence[Picture]) -> list[int]:
         labels = list(self._kept)
         return [labels[int(self._head(self._features(picture)).argmax())] for picture in pictures]
+
+    def are_sure(self, pictures: Sequence[Picture]) -> list[bool]:
+        return [bool(self._head(self._features(each)).softmax(-1).max() >= self.least_confidence) for each in pictures]
 
     @torch.no_grad()
     def _features(self, picture: Any) -> Tensor:
@@ -68,6 +73,7 @@ def _features_of_file(network: Network, file: Path) -> Tensor:
 class Frigate(Peer):
     """Its own network is Keras's MobileNetV2 at width 0.35, which timm lacks. It also withholds a fifth."""
 
+    least_confidence = 0.8
     NETWORK = "mobilenetv3_small_050.lamb_in1k"
     description = f"Frigate's recipe on timm/{NETWORK} at {IMAGE_SIZE} px, keeping every picture"
 
@@ -110,6 +116,7 @@ class Frigate(Peer):
 class VisionState(Peer):
     """The class token beside the mean patch of a letterboxed picture, and class-balanced logistic regression."""
 
+    least_confidence = 0.7
     C = 30  # as in scikit-learn: the weight of the loss against half the squared length of the coefficients
     description = f"VisionState's recipe on {SMALL_BACKBONE} at {IMAGE_SIZE} px, keeping every picture"
 

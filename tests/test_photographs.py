@@ -1,0 +1,130 @@
+"""The default as users get it: CLIP's own weights, on the engine that this machine chooses, before photographs."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.optimize import least_squares
+
+from edge_fsdil import Classifier
+from edge_fsdil.cameras.pictures import prepare
+from edge_fsdil.classifier.transfer import without_lone_shots
+from edge_fsdil.core.arrays import normalize
+from edge_fsdil.head.head import UNLIKE
+from edge_fsdil.head.sums import leading_axes, per_block
+from edge_fsdil.versions.file import encode_version, read_version
+from photographs import STATES, foreign, gauge, hidden, taken_again, workshop, workshops
+from pictures import contents, write_folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def as_users_have_it():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("EDGE_FSDIL_ENGINE", "EDGE_FSDIL_PRECISION"):
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="module")
+def day(as_users_have_it, tmp_path_factory):
+    """It stays open, so that the tests share its engine."""
+    classifier = Classifier.create(tmp_path_factory.mktemp("day") / "home", STATES)
+    assert classifier.learn("day", workshops("day", 4), method="lda").activated
+    return classifier
+
+
+@pytest.fixture
+def taught(day, tmp_path):
+    return Classifier(shutil.copytree(day.home, tmp_path / "home"))
+
+
+def labels(classifier, pictures):
+    return [found.label for found in classifier.predict(list(pictures))]
+
+
+def test_night_falls_and_four_shots_teach_it_with_no_flags(taught, tmp_path, run):
+    day, night = (workshops(light, 5, 100) for light in ("day", "night"))
+    folder, file = write_folder(tmp_path / "night", workshops("night", 4)), tmp_path / "cat.png"
+    assert taught.score(day).accuracy == 100
+    done = run("learn", "--home", taught.home, "--domain", "night", "--from", folder)
+    assert "it costs 'day' less than a point" in done.out
+    assert taught.score(day).accuracy == taught.score(night).accuracy == 100
+    assert not len(taught.store.version().prompts.tokens), "the sums stay as they were taken"
+    Image.fromarray(night["cat"][0]).save(file)
+    assert run("infer", file, "--home", taught.home, "--json").json["label"] == "cat"
+
+
+def test_states_that_differ_only_in_position_work_from_four_shots(day, tmp_path):
+    def needles(seeds):
+        return {f"at {position}": [gauge(position, seed) for seed in seeds] for position in (0, 1, 2, 5)}
+
+    classifier = Classifier.create(tmp_path, needles([]))
+    classifier.learn("day", needles(range(4)), method="lda")
+    assert classifier.score(needles(range(10, 14))).accuracy == 100
+
+
+def test_strangers_read_unknown_until_the_threshold_is_moved_past_them(day):
+    covered = taken_again(np.full((320, 320, 3), 30), 0)
+    strangers = [*foreign(), covered, *(hidden(workshop(seed=50), thing, 1 / 3) for thing in foreign()[:3])]
+    found = day.predict(strangers)
+    assert {each.reason for each in found} == {UNLIKE} and max(each.confidence for each in found) < 0.7
+    lenient = Classifier(day.home, unknown_threshold=1.01 * max(each.novelty for each in found))
+    assert UNLIKE not in {each.reason for each in lenient.predict(strangers)}
+    assert labels(lenient, strangers).count(None) <= 1
+
+
+def test_a_correction_holds_for_its_scene_and_changes_nothing_else(taught):
+    odd, stranger = hidden(workshop("cat", seed=60), foreign()[1], 1 / 3), foreign()[3]
+    others = [*foreign()[4:], *(own[0] for own in workshops("day", 1, 70).values())]
+    before, stored = taught.predict(others), contents(taught.home)
+    assert taught.correct(taken_again(odd, 1), "cup").fixed
+    assert sum(len(content) for path, content in contents(taught.home).items() if path not in stored) < 20_000
+    assert taught.correct(taken_again(stranger, 1), "cat").fixed
+    retakes = [taken_again(each, seed) for each in (odd, stranger) for seed in (2, 3, 4)]
+    assert labels(taught, retakes) == ["cup"] * 3 + ["cat"] * 3
+    assert [each.probabilities for each in taught.predict(others)] == [each.probabilities for each in before]
+
+    again = taught.correct(taken_again(odd, 5), "empty")
+    assert again.replaced == [2] and labels(taught, retakes[:3]) == ["empty"] * 3
+
+
+def test_a_still_scene_taught_as_normal_notices_a_thing_and_shows_where(day, tmp_path):
+    scene, classifier = workshop(), Classifier.create(tmp_path, ["normal"])
+    result = classifier.learn("day", {"normal": [taken_again(scene, seed) for seed in range(4)]})
+    assert result.activated and result.report is None, "twins do not vouch for each other"
+    assert labels(classifier, [taken_again(scene, 9), workshop(seed=1)]) == ["normal"] * 2
+    found = classifier.explain(hidden(taken_again(scene, 8), foreign()[0], 1 / 10))
+    assert found.prediction.reason == UNLIKE and found.prediction.confidence < 0.5
+    assert min(np.unravel_index(np.argmax(found.map), (10, 10))) >= 6
+
+
+def solved(means, axes, spans, shots):
+    """The best cosine with each shot, of the points mean + q·axes whose every block has unit length."""
+    random, found = np.random.default_rng(0), []
+    for mean in means.astype(float).repeat(40, axis=0):
+
+        def misfits(q, mean=mean):  # the last: a shot's leverage among four
+            return np.append(per_block((mean + q @ axes) ** 2, spans) - 1, 0.1 * (q @ q - 3 / 4))
+
+        found.append(mean + least_squares(misfits, random.normal(0, 0.4, len(axes)), max_nfev=60).x @ axes)
+    return (normalize(shots) @ normalize(np.array(found)).T).max(axis=1)
+
+
+def test_no_shot_can_be_solved_for_from_what_is_stored_published_or_exported(day, tmp_path):
+    pictures, classifier = workshops("day", 4, states=["cat", "cup"]), Classifier.create(tmp_path / "a", ["cat", "cup"])
+    classifier.learn("day", pictures, method="lda")
+    version = classifier.store.version()
+    images = np.stack([prepare(each, 160) for own in pictures.values() for each in own])
+    shots = version.see(classifier.store.encoder(version).read, images)[0]
+    means = shots.reshape(2, 4, -1).mean(axis=1)
+    whole = leading_axes(shots - means.repeat(4, axis=0), 6)
+    assert solved(means, whole, version.spans, shots).max() > 0.9999, "with every axis, the method works"
+
+    (tmp_path / "offer").write_bytes(encode_version(without_lone_shots(version)))
+    for [lesson] in (version.lessons, read_version(tmp_path / "offer").lessons):
+        assert solved(lesson.means, lesson.axes, version.spans, shots).max() < 0.99
+        for span in version.spans:  # nor could any other method: a part of each shot lies outside all that is kept
+            known = np.linalg.qr(np.vstack([lesson.means, lesson.axes[lesson.axes[:, span].any(axis=1)]])[:, span].T)[0]
+            deviations = (shots - lesson.means.repeat(4, axis=0))[:, span]
+            assert (np.square(normalize(deviations) @ known).sum(axis=1) < 0.9).all()

@@ -1,0 +1,165 @@
+"""The owner's protocol on every set in DIR, through the product's learner, from features that are read only once.
+
+DIR holds <set>/<domain>/{train,test}/<class>/, and a set's largest domain is taught first.
+Each figure is a percentage, and the mean of the draws:
+
+right, unknown, wrong  of the test pictures
+sure                   wrong at a confidence of 0.9 or more
+foreign                unknown, of the other sets' pictures
+hidden                 unknown, when a third of a test picture is hidden by one of those; simulated
+refused                of the lessons, by the guard; the protocol goes on regardless
+
+Choose with --held-out, which answers the training pictures that a draw leaves over and opens no test folder.
+"""
+
+import argparse
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+
+from edge_fsdil.cameras.folders import subfolders
+from edge_fsdil.cameras.pictures import prepare
+from edge_fsdil.classifier.classifier import EngineSettings
+from edge_fsdil.core.arrays import Array, evenly
+from edge_fsdil.engines.encoder import Encoder, shared_encoder
+from edge_fsdil.head.tuning import Tuning
+from edge_fsdil.learning.first_version import first_version
+from edge_fsdil.learning.learner import learn
+from edge_fsdil.learning.methods import METHODS
+from edge_fsdil.learning.settings import Settings
+from edge_fsdil.learning.shots import Shots
+from edge_fsdil.learning.workbench import Workbench
+from edge_fsdil.measure.protocol import Mark, Stage, domain_protocol, outcomes, owners_part
+from edge_fsdil.model.backbone import DEFAULT_BACKBONE
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+
+SHOTS, FOREIGN, HIDDEN = 4, 24, 60  # for each class; of each other set; in all
+SURE = 0.9
+
+
+class CachedBench(Workbench):
+    """Only for methods whose prompts leave the pictures' features alone."""
+
+    def __init__(self, encoder: Encoder, folder: Path) -> None:
+        super().__init__(encoder.backbone, encoder.device_config, encoder.read)
+        self._path = folder / f"{hashlib.sha256(str(encoder.runtime).encode()).hexdigest()[:16]}.safetensors"
+        self._seen = load_file(self._path) if self._path.exists() else {}
+        self._saved = len(self._seen)
+
+    def see(self, version: Version, images: Array) -> tuple[Array, Array]:
+        keys = [hashlib.sha1(image.tobytes()).hexdigest() for image in images]
+        for key, image in zip(keys, images, strict=True):
+            if key not in self._seen:
+                seen = (each[0].astype(np.float16) for each in super().see(version, image[None]))
+                self._seen[key], self._seen[f"{key} patches"] = seen
+        features, patches = (np.stack([self._seen[key + kind] for key in keys]) for kind in ("", " patches"))
+        return features.astype(np.float32), patches
+
+    def save(self) -> None:
+        if len(self._seen) > self._saved:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            save_file(self._seen, self._path)
+
+
+def split(stage: Stage, draw: int, is_held_out: bool) -> Stage:
+    """With the draw's shots to train on. Held out, they are neighbours, so that few of the rest are near-twins."""
+    if not is_held_out:
+        return replace(stage, train=stage.owners_shots(SHOTS, draw))
+    train, test, starts = {}, {}, np.random.default_rng(draw).random(len(stage.train))
+    for (name, own), start in zip(stage.train.items(), starts, strict=True):
+        turned, count = own[int(start * len(own)) :] + own[: int(start * len(own))], min(SHOTS, len(own) - 1)
+        train[name], test[name] = turned[:count], turned[count:]
+    return Stage(stage.name, train, test)
+
+
+def partly_hidden(pixels: Array, thing: Array, random: np.random.Generator) -> Array:
+    """By a square or a band."""
+    size, pixels = len(pixels), pixels.copy()
+    height, width = (round(size * share) for share in [(3**-0.5, 3**-0.5), (1, 1 / 3), (1 / 3, 1)][random.integers(3)])
+    top, left = random.integers(size + 1 - height), random.integers(size + 1 - width)
+    pixels[top : top + height, left : left + width] = Image.fromarray(thing).resize((width, height))
+    return pixels
+
+
+def replayed(
+    stages: list[Stage], foreign: Array, bench: Workbench, given: argparse.Namespace
+) -> Iterator[dict[str, float]]:
+    """The figures of each draw."""
+    changes = dict(each.split("=") for each in given.set)
+    tuning = msgspec.convert(changes, Tuning, strict=False)
+    settings = Settings().changed({key: value for key, value in changes.items() if key not in Tuning.__struct_fields__})
+    first = replace(first_version(stages[0].train, given.backbone, given.image_size), tuning=tuning)
+    for draw in range(given.draws):
+        version, drawn, refused = first, [split(stage, draw, given.held_out) for stage in stages], []
+        for stage in drawn:
+            own = settings.changed({"seed": draw, "shrinkage": tuning.shrinkage, "blend": tuning.blend})
+            version = learn(version, stage.name, Shots(version, stage.train), METHODS[given.method], own, bench).draft
+            refused.append(bool(version.origin.objections))
+        marks, are_sure, known = [], [], []
+        for tests in (owners_part(stage.tests) for stage in drawn):
+            known.append(np.stack([prepare(file, bench.backbone.image_size) for file, _ in tests]))
+            probabilities, _, reasons = version.head.judge(*bench.see(version, known[-1]))
+            are_right = probabilities.argmax(axis=1) == [version.class_index(name) for _, name in tests]
+            marks.append([Mark(is_right, not reason) for is_right, reason in zip(are_right, reasons, strict=True)])
+            are_sure.append((~are_right & (probabilities.max(axis=1) >= SURE)).mean())
+        random, pictures = np.random.default_rng(0), np.concatenate(known)
+        hidden = [partly_hidden(pictures[at], random.choice(foreign), random) for at in evenly(len(pictures), HIDDEN)]
+        shares: dict[str, Any] = {"sure": are_sure}
+        for name, images in (("foreign", foreign), ("hidden", np.stack(hidden))):
+            shares[name] = [bool(reason) for reason in version.head.judge(*bench.see(version, images)).reasons]
+        yield outcomes(marks) | {
+            name: 100 * float(np.mean(own)) for name, own in (shares | {"refused": refused}).items()
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--cache", type=Path, default=Path("build/replay"), help="The folder for the features.")
+    parser.add_argument("--held-out", action="store_true")
+    parser.add_argument("--draws", type=int, default=3)
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="NAME=VALUE", help="Of head/tuning.py, or a setting."
+    )
+    parser.add_argument("--method", choices=[SUMS_ONLY, DEFAULT_METHOD], default=SUMS_ONLY)
+    parser.add_argument("--only", help="These sets, separated by commas.")
+    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
+    parser.add_argument("--image-size", type=int)
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+
+    sets = {
+        each.name: domain_protocol(each, None).stages for each in subfolders(given.folder) if any(each.glob("*/test"))
+    }
+    backbone = first_version(["any"], given.backbone, given.image_size).backbone
+    bench, rows = CachedBench(encoder := shared_encoder(backbone, EngineSettings()), given.cache), {}
+    samples = {}
+    for name, stages in sets.items():
+        files = [
+            file for stage in stages for own in (stage.train if given.held_out else stage.test).values() for file in own
+        ]
+        samples[name] = [prepare(files[at], backbone.image_size) for at in evenly(len(files), FOREIGN)]
+    for name in given.only.split(",") if given.only else sets:
+        foreign = np.stack([pixels for other, own in samples.items() if other != name for pixels in own])
+        draws = list(replayed(sets[name], foreign, bench, given))
+        rows[name] = {key: float(np.mean([draw[key] for draw in draws])) for key in draws[0]}
+    bench.save()
+    rows["mean"] = {key: float(np.mean([row[key] for row in rows.values()])) for key in next(iter(rows.values()))}
+    if given.json:
+        print(json.dumps(rows))
+        return
+    print(encoder.runtime, f"\n{'':10}", *(f"{key:>8}" for key in rows["mean"]))
+    for name, row in rows.items():
+        print(f"{name:10}", *(f"{value:8.1f}" for value in row.values()))
+
+
+if __name__ == "__main__":
+    main()
