@@ -48,7 +48,7 @@ def test_night_falls_and_four_shots_teach_it_with_no_flags(taught, tmp_path, run
     folder, file = write_folder(tmp_path / "night", workshops("night", 4)), tmp_path / "cat.png"
     assert taught.score(day).accuracy == 100
     done = run("learn", "--home", taught.home, "--domain", "night", "--from", folder)
-    assert "it costs 'day' less than a point" in done.out
+    assert "By their sums, it costs" in done.out and taught.store.version().origin.costs["day"] < 8
     assert taught.score(day).accuracy == taught.score(night).accuracy == 100
     assert not len(taught.store.version().prompts.tokens), "the sums stay as they were taken"
     Image.fromarray(night["cat"][0]).save(file)
@@ -128,3 +128,11 @@ def test_no_shot_can_be_solved_for_from_what_is_stored_published_or_exported(day
             known = np.linalg.qr(np.vstack([lesson.means, lesson.axes[lesson.axes[:, span].any(axis=1)]])[:, span].T)[0]
             deviations = (shots - lesson.means.repeat(4, axis=0))[:, span]
             assert (np.square(normalize(deviations) @ known).sum(axis=1) < 0.9).all()
+
+
+def test_a_lesson_that_contradicts_an_earlier_one_under_another_name_says_what_it_costs(taught):
+    check, cups = workshops("day", 5, 100), workshops("day", 8, 20)["cup"]
+    result = taught.learn("noon", {"cat": cups}, method="lda")
+    assert not result.activated and "taught as 'cup' in 'day' would then read as 'cat'" in result.objections[0]
+    taught.rollback(result.version)
+    assert result.costs["day"] > 15 and taught.score(check).per_class["cup"] < 80, "and so it would"

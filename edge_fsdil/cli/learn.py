@@ -320,7 +320,7 @@ def _costs_in_words(costs: Mapping[str, float]) -> str:
     ]
     if not lost:
         return f"By their sums, it costs {quoted(costs)} less than a point of accuracy."
-    return f"By their sums, it costs these points of accuracy: {', '.join(lost)}."
+    return f"By their sums, it costs about these points of accuracy: {', '.join(lost)}."
 
 
 def _tell_of_own_shots(result: LearnResult, tell: Callable[[str], None]) -> None:

@@ -1,18 +1,26 @@
 """What a change would do to the earlier lessons, found from their sums, since no old picture is left."""
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.head.sums import Lessons, Spans, Sums, by_domain, per_block, pooled, shares_of, taught_ids
+from edge_fsdil.head.sums import Lessons, Spans, Sums, by_domain, per_block, pooled, shares_of, taught_ids, widths_of
 from edge_fsdil.head.vote import Linear
 
-_DRAWS = 128
-_UNKEPT_AXES = 16  # the variance outside a lesson's axes acts as if it lay along so many
+_DRAWS, _NUDGE = 128, 0.1
+_FLATTERY = 1.4  # as measured: the axes flatter a mean too, and a nudge leaves them as they are
+_UNKEPT_AXES = 8  # the variance outside a lesson's axes acts as if it lay along so many
 _SWAPPED_ERRORS = 1.5  # standard errors, for two classes
 _MISTAKEN_ODDS = 8
+
+
+class Solved(NamedTuple):
+    lessons: Lessons
+    head_of: Callable[[Lessons], Linear]
 
 
 class Cost(NamedTuple):
@@ -23,19 +31,40 @@ class Cost(NamedTuple):
     taken_by: int
 
 
-def costs(before: Linear, after: Linear, lessons: Lessons, moved: Lessons, spans: Spans) -> list[Cost]:
-    """For each domain of the `lessons`, which `after` sees as `moved`. Drawn features stand in for their pictures."""
-    found = []
-    for old, new in zip(by_domain(lessons).values(), by_domain(moved).values(), strict=True):
-        class_ids, deviations = taught_ids(old), _deviations(old, spans)
-        was, now = (
-            _answers(head, pooled(own, class_ids)[1], deviations) for head, own in ((before, old), (after, new))
-        )
+def costs(before: Solved, after: Solved, spans: Spans) -> list[Cost]:
+    """For each domain of the lessons `before`. Features drawn from its sums stand in for its pictures."""
+    found, count = [], len(before.lessons)
+    draws = [_deviations(own, spans) for own in by_domain(before.lessons).values()]
+    answers = zip(*(_answers(each, count, draws, spans) for each in (before, after)), strict=True)
+    for own, (was, now) in zip(by_domain(before.lessons).values(), answers, strict=True):
+        class_ids = taught_ids(own)
         losses = (was == class_ids[:, None]).mean(axis=1) - (now == class_ids[:, None]).mean(axis=1)
         worst = int(losses.argmax())
         taken_by = int(np.bincount(now[worst], now[worst] != class_ids[worst]).argmax())
-        found.append(Cost(old[0].domain, float(losses.mean()), float(losses[worst]), int(class_ids[worst]), taken_by))
+        found.append(Cost(own[0].domain, float(losses.mean()), float(losses[worst]), int(class_ids[worst]), taken_by))
     return found
+
+
+def _answers(solved: Solved, count: int, draws: list[Array], spans: Spans) -> Iterator[Array]:
+    """[classes, draws] for each domain of the first `count` lessons: the class id of the head's best row.
+
+    A head knows the very means that it was made from, errors and all, and would never seem to forget them. By how
+    much it flatters them shows when they are nudged along errors of their own, as in Stein's estimate of risk.
+    """
+    random, lessons = np.random.default_rng(1), solved.lessons[:count]
+    nudged = tuple(_nudged(lesson, spans, random) for lesson in lessons)
+    head, swayed = (solved.head_of(own + solved.lessons[count:]) for own in (lessons, nudged))
+    for own, moved, deviations in zip(by_domain(lessons).values(), by_domain(nudged).values(), draws, strict=True):
+        means, offsets = pooled(own, taught_ids(own))[1], head.rows(deviations) - head.bias
+        nudges = pooled(moved, taught_ids(own))[1] - means
+        flattery = (swayed.rows(nudges) - swayed.bias - head.rows(nudges) + head.bias) * _FLATTERY / _NUDGE**2
+        yield np.stack([head.class_ids[(centre + offsets).argmax(axis=1)] for centre in head.rows(means) - flattery])
+
+
+def _nudged(lesson: Sums, spans: Spans, random: np.random.Generator) -> Sums:
+    errors = _unkept((lesson,), spans) / (lesson.counts[:, None] - 1).clip(1)  # [classes, blocks]; squared
+    sizes = np.repeat(np.sqrt(errors / widths_of(spans), dtype=np.float32), widths_of(spans), axis=1)
+    return replace(lesson, means=lesson.means + _NUDGE * sizes * random.standard_normal(sizes.shape, np.float32))
 
 
 def drawn_shots(lesson: Sums, spans: Spans) -> tuple[Array, Array]:
@@ -50,17 +79,18 @@ def _deviations(lessons: Lessons, spans: Spans) -> Array:
     """[draws, features], the same each time."""
     random, shares = np.random.default_rng(0), shares_of(lessons)
     axes = np.concatenate([share**0.5 * lesson.axes for share, lesson in zip(shares, lessons, strict=True)])
-    rest = (shares @ [lesson.variances for lesson in lessons] - per_block((axes**2).sum(axis=0), spans)).clip(0)
-    spreads = np.repeat(np.sqrt(rest / _UNKEPT_AXES), [span.stop - span.start for span in spans])
+    spreads = np.repeat(np.sqrt(_unkept(lessons, spans) / _UNKEPT_AXES), widths_of(spans))
     along, across = (random.standard_normal((_DRAWS, size), np.float32) for size in axes.shape)
     deviations: Array = along @ axes + across * spreads
     return deviations
 
 
-def _answers(head: Linear, means: Array, deviations: Array) -> Array:
-    """[means, draws]: the class id of the best row."""
-    offsets = head.rows(deviations) - head.bias
-    return np.stack([head.class_ids[(centre + offsets).argmax(axis=1)] for centre in head.rows(means)])
+def _unkept(lessons: Lessons, spans: Spans) -> Array:
+    """[blocks]: the variance that lies along none of their axes."""
+    unkept: Array = shares_of(lessons) @ [
+        each.variances - per_block((each.axes**2).sum(axis=0), spans) for each in lessons
+    ]
+    return unkept.clip(0)
 
 
 def swapped(head: Linear, known_ids: Array, features: Array, labels: Array) -> list[tuple[int, int]]:

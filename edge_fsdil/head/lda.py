@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, per_block, pooled, shares_of, taught_ids
+from edge_fsdil.head.sums import Lessons, Spans, by_domain, per_block, pooled, shares_of, taught_ids, widths_of
 from edge_fsdil.head.tuning import Tuning
 
 _RIDGE_AXES = 400
@@ -47,8 +47,9 @@ class Discriminants:
         errors = damped / whole * _errors(lessons, class_ids)  # damped as the classes' differences are
         bias = tuning.giveback * errors / 2 - per_block(weight * (middle + offsets / 2), spans)
         leads = damped / max(len(class_ids) - 1, 1)
-        widths = [span.stop - span.start for span in spans]
-        return cls(spans, class_ids, weight / np.repeat(leads, widths), (bias - bias.mean(axis=(0, 1))) / leads)
+        return cls(
+            spans, class_ids, weight / np.repeat(leads, widths_of(spans)), (bias - bias.mean(axis=(0, 1))) / leads
+        )
 
     def logits(self, features: Array) -> Array:
         """[N, D, C, K]"""

@@ -100,6 +100,10 @@ class Sums:
 Lessons = tuple[Sums, ...]
 
 
+def widths_of(spans: Spans) -> list[int]:
+    return [span.stop - span.start for span in spans]
+
+
 def per_block(values: Array, spans: Spans) -> Array:
     """[…, F] → their sums […, K]"""
     return np.add.reduceat(values, [span.start for span in spans], axis=-1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, log_softmax, softmax
 from edge_fsdil.head.lda import Discriminants
-from edge_fsdil.head.sums import Lessons, Spans, taught_ids
+from edge_fsdil.head.sums import Lessons, Spans, taught_ids, widths_of
 from edge_fsdil.head.tuning import Tuning
 
 SCALES = np.array([0.5, 1, 2, 4, 8], np.float32)  # at which each voter is tried
@@ -85,7 +85,7 @@ def voted(lessons: Lessons, own_head: Linear, class_ids: Array, spans: Spans, tu
     """With a row for each of `class_ids` in each domain. Only its name can lift a class that was never taught."""
     found, has_own_head = Discriminants.of(lessons, spans, tuning), own_head.knows(taught_ids(lessons))
     weights, shares = weights_of(lessons, len(spans) + 1, has_own_head, tuning), _row_shares(found.class_ids, class_ids)
-    weight = shares @ found.weight * np.repeat(weights[:-1], [span.stop - span.start for span in spans])
+    weight = shares @ found.weight * np.repeat(weights[:-1], widths_of(spans))
     bias = found.bias @ weights[:-1] @ shares.T - 1e-3 * ~np.isin(class_ids, found.class_ids)  # it loses a tie
     if has_own_head:
         own = own_head.for_classes(class_ids)

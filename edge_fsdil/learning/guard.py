@@ -6,14 +6,14 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key
-from edge_fsdil.head.guard import costs, mistaken, swapped
+from edge_fsdil.head.guard import Solved, costs, mistaken, swapped
 from edge_fsdil.head.sums import by_domain, taught_ids
 from edge_fsdil.learning.shots import Shots
 from edge_fsdil.versions.version import Origin, Version
 
 NOT_FINITE = "Learning gave values that are not finite. Try --precision fp32, or a lower learning_rate."
 _MOST_NAMED = 5
-_MOST_LOST = 0.3  # of a class in a domain
+_MOST_LOST, _MOST_LOST_OF_A_CLASS = 0.15, 0.5  # in a domain
 _MOST_UNKNOWN = 0.25  # of a class's pictures
 _LEAST_GAIN = 0.1  # of the held-out cross-entropy, for trained prompts
 
@@ -62,16 +62,19 @@ def check_twins(parent: Version, lesson: Shots) -> list[str]:
 
 def check_costs(source: Version, draft: Version) -> tuple[dict[str, float], list[str]]:
     """The points of accuracy that the draft costs each domain of the source, and an objection if that is much."""
-    kept = {(lesson.ids, lesson.class_ids.tobytes()): lesson for lesson in draft.lessons}
-    moved = tuple(kept.get((lesson.ids, lesson.class_ids.tobytes()), lesson) for lesson in source.lessons)
-    found = costs(source.head.linear, draft.head.linear, source.lessons, moved, source.spans)
+    rest = {(lesson.ids, lesson.class_ids.tobytes()): lesson for lesson in draft.lessons}
+    kept = {
+        lesson: rest.pop(key) for lesson in source.lessons if (key := (lesson.ids, lesson.class_ids.tobytes())) in rest
+    }
+    before, after = Solved(tuple(kept), source.linear_for), Solved((*kept.values(), *rest.values()), draft.linear_for)
+    found = costs(before, after, source.spans) if kept else []
     objections = [
         f"About {cost.worst_share:.0%} of what was taught as {draft.class_name(cost.class_id)!r} in {cost.domain!r} "
         f"would then read as {draft.class_name(cost.taken_by)!r}."
-        for cost in sorted(found, key=lambda cost: -cost.worst_share)[:1]
-        if cost.worst_share > _MOST_LOST
+        for cost in sorted(found, key=lambda cost: -cost.worst_share)
+        if cost.share > _MOST_LOST or cost.worst_share > _MOST_LOST_OF_A_CLASS
     ]
-    return {cost.domain: round(100 * max(cost.share, 0), 1) for cost in found}, objections
+    return {cost.domain: round(100 * max(cost.share, 0), 1) for cost in found}, objections[:1]
 
 
 def check_collapse(draft: Version, probabilities: Array, labels: Array) -> list[str]:

@@ -165,14 +165,18 @@ class Version:
     def with_lessons(self, lessons: Lessons) -> "Version":
         return self if lessons == self.lessons else replace(self, lessons=lessons, former_head=None)
 
+    def linear_for(self, lessons: Lessons) -> Linear:
+        """What its method makes of these."""
+        is_trained_alone = self.method not in (None, DEFAULT_METHOD, SUMS_ONLY) and self.own_head.knows(
+            taught_ids(lessons)
+        )
+        if is_trained_alone or not lessons:
+            return self.own_head
+        return voted(lessons, self.own_head, self.class_ids, self.spans, self.tuning)
+
     @cached_property
     def head(self) -> Head:
-        linear = self.former_head or self.own_head
-        is_trained_alone = self.method not in (None, DEFAULT_METHOD, SUMS_ONLY) and linear.knows(
-            taught_ids(self.lessons)
-        )
-        if self.lessons and not (self.former_head or is_trained_alone):
-            linear = voted(self.lessons, self.own_head, self.class_ids, self.spans, self.tuning)
+        linear = self.former_head or self.linear_for(self.lessons)
         return Head(self.class_ids, linear, self.lessons, self.corrections, self.spans, self.tuning)
 
     def see(self, engine: Read, images: Array) -> tuple[Array, Array, Array | None]:
