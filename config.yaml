@@ -1,7 +1,7 @@
 # The Home Assistant app. It lies at the top, since the Supervisor builds an app from the folder of this file.
 name: edge-fsdil
 slug: edge_fsdil
-version: "0.3.0"
+version: "0.4.0"
 description: Tells what a camera shows, learns from a few pictures, and stores none of them
 arch: [amd64, aarch64]
 stage: experimental

@@ -19,6 +19,7 @@ from edge_fsdil.cli import guided, options
 from edge_fsdil.cli.classifier import ClassName, show_status
 from edge_fsdil.cli.output import emit, note, progress_bar, report, say
 from edge_fsdil.core.names import clean_class_names, name_key, quoted
+from edge_fsdil.learning.guard import costs_in_words
 from edge_fsdil.learning.methods import method_for
 from edge_fsdil.learning.shots import choose_shots
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, SMALL_BACKBONE
@@ -301,7 +302,7 @@ def merge(which: options.Which, files: Annotated[list[Path], Argument(help="File
         words = f"Refused: {done.objections[0]} Roll it back where it was taught, or use it anyway: `{anyway}`."
     elif done.changed:
         words = f"Version {done.version} is active. New {'; '.join(gains)}. `{undo}` undoes it."
-        words += f" {_costs_in_words(done.costs)}" if done.costs else ""
+        words += f" {costs_in_words(done.costs)}" if done.costs else ""
     else:
         words = f"Version {done.version} holds all of that already, so nothing was changed."
     report(done, which.as_json, words)
@@ -312,15 +313,6 @@ def merge(which: options.Which, files: Annotated[list[Path], Argument(help="File
 def _only(pictures: Mapping[str, Item], names: Iterable[str]) -> dict[str, Item]:
     wanted = set(map(name_key, names))
     return {name: own for name, own in pictures.items() if not wanted or name_key(name) in wanted}
-
-
-def _costs_in_words(costs: Mapping[str, float]) -> str:
-    lost = [
-        f"{domain!r} {points:.0f}" for domain, points in sorted(costs.items(), key=lambda each: -each[1]) if points >= 1
-    ]
-    if not lost:
-        return f"By their sums, it costs {quoted(costs)} less than a point of accuracy."
-    return f"By their sums, it costs about these points of accuracy: {', '.join(lost)}."
 
 
 def _tell_of_own_shots(result: LearnResult, tell: Callable[[str], None]) -> None:
@@ -369,7 +361,7 @@ def _teach(
         unknown = sum(found.label is None for found in classifier.predict(own))
         tell(f"Of {len(own)} pictures of {name!r}, which it did not train on, {unknown} read unknown.")
     if result.costs:
-        tell(_costs_in_words(result.costs))
+        tell(costs_in_words(result.costs))
     _tell_of_own_shots(result, tell)
     for objection in result.objections:
         note(f"{'Overridden' if result.activated else 'Refused'}: {objection}")

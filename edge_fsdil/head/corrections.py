@@ -13,7 +13,7 @@ from edge_fsdil.core.arrays import Array
 from edge_fsdil.head.sums import Spans
 
 SKETCH_WIDTH = 31  # for each block; a prime, so that the cells of a grid do not fall on each other
-_SAME_PICTURE = 0.2  # of a correction's reach
+_SAME_PICTURE = 0.12  # of a correction's reach; a sensor's noise commonly makes half as much
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +77,13 @@ class Corrections:
         self._are_rivals = self.class_ids[:, None] != mean_ids
 
     def nearest(self, features: Array) -> tuple[Array, Array]:
-        """For each picture: the nearest point, and its distance as a share of how far that point acts.
+        """For each picture: the nearest point that reaches it, and its distance as a share of how far that point acts.
 
         It acts within its reach, and no further than halfway to what was taught as another class.
         """
         sketches, points = sketch_of(features, self._spans), self._sketches
         distances = (sketches**2 @ self._are_kept.T - 2 * sketches @ points.T + (points**2).sum(axis=1)).clip(0)
-        nearest = (distances / (self._reaches + 1e-9)).argmin(axis=1)
+        nearest = np.where(distances < self._reaches, distances, np.inf).argmin(axis=1)
         taught = np.einsum("nms,ns->nm", np.square(sketches[:, None] - self._means), self._are_kept[nearest])
         limits = np.minimum(self._reaches[nearest], taught.min(axis=1, where=self._are_rivals[nearest], initial=np.inf))
         return nearest, distances[np.arange(len(nearest)), nearest] / (limits + 1e-9)

@@ -34,7 +34,7 @@ class Tuning(Struct, frozen=True):
     patch_ridge: PositiveShare = 0.3  # of the patches' mean variance
     worst_share: PositiveShare = 0.4  # of a picture's windows, which make its patches' score
     mean_share: Share = 0.125  # of the score, for the distance from the nearest class mean
-    limit: PositiveShare = 0.45  # of the way from a taught picture's usual score to a stranger's
+    limit: PositiveShare = 0.42  # of the way from a taught picture's usual score to a stranger's
     lone_limit: PositiveShare = 0.25  # the same for a classifier of one class, whose alarm is "unknown"
     least_room: PositiveShare = 0.15  # between a domain's own usual score and its limit
 

@@ -46,8 +46,9 @@ def without_correction(parent: Version, number: int) -> Version:
 def carried_corrections(target: Version, before: Version, after: Version) -> Version:
     """`target` gains and loses the corrections that `after` did since `before`."""
     earlier, later = ({point.key for point in version.corrections} for version in (before, after))
-    gone = {point.number for point in before.corrections if point.key not in later} - {None}
-    kept = [point for point in target.corrections if point.number not in gone and point.key not in earlier - later]
+    # The papers' prompts move a sketch, and a correction that was carried over has another number.
+    gone = {mark for point in before.corrections if point.key not in later for mark in (point.key, point.number)}
+    kept = [point for point in target.corrections if gone.isdisjoint((point.key, point.number))]
     new = [replace(point, number=None) for point in after.corrections if point.key not in earlier]
     return replace(target, corrections=(*kept, *new))
 

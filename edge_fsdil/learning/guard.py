@@ -1,11 +1,12 @@
 """Reasons not to activate a version, and cautions about it, in words."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.core.names import name_key
+from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.head.guard import Solved, costs, mistaken, swapped
 from edge_fsdil.head.sums import by_domain, taught_ids
 from edge_fsdil.learning.shots import Shots
@@ -75,6 +76,17 @@ def check_costs(source: Version, draft: Version) -> tuple[dict[str, float], list
         if cost.share > _MOST_LOST or cost.worst_share > _MOST_LOST_OF_A_CLASS
     ]
     return {cost.domain: round(100 * max(cost.share, 0), 1) for cost in found}, objections[:1]
+
+
+def costs_in_words(points: Mapping[str, float]) -> str:
+    lost = [
+        f"{domain!r} {points[domain]:.0f}"
+        for domain in sorted(points, key=points.__getitem__)[::-1]
+        if points[domain] >= 1
+    ]
+    if not lost:
+        return f"By their sums, it costs {quoted(points)} less than a point of accuracy."
+    return f"By their sums, it costs about these points of accuracy: {', '.join(lost)}."
 
 
 def check_collapse(draft: Version, probabilities: Array, labels: Array) -> list[str]:

@@ -34,7 +34,7 @@ class Learned(NamedTuple):
     probabilities: Array  # [shots, classes], each from heads that had not seen it
 
 
-class NotFiniteError(ArithmeticError):
+class _NotFiniteError(ArithmeticError):
     pass
 
 
@@ -58,7 +58,7 @@ def learn(
             return learning.checked(*learning.summed(learning.trained_whole(method), method.name))
         plain = learning.checked(*(summed := learning.summed(learning.start, SUMS_ONLY)))
         return learning.with_better_prompts(method, plain, summed[1]) if method.name == DEFAULT_METHOD else plain
-    except NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
+    except _NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
         return Learned(_child(parent, origin, objections=(guard.NOT_FINITE,)), np.zeros(0, int), np.zeros(0))
 
 
@@ -114,15 +114,13 @@ class _Learning:
             version.lessons, self.domain, looks, strangers, version.own_head, version.spans, version.tuning
         )
         for more in self.bench.in_turn(version, lesson.part(self.rest), "Summing up"):
-            sums = sums.with_more(_finite(more.features[:, 0]), more.labels)
+            _require_finite(more.features)
+            sums = sums.with_more(more.features[:, 0], more.labels)
         sums = replace(
             sums, pictures=np.bincount(lesson.labels)[lesson.present], ids=(self.id,), outlines=lesson.outlines
         )
-        region = (
-            lesson.framing.region
-            if isinstance(lesson.framing.region, Region) and len(lesson.framing.watched) <= 1
-            else None
-        )
+        region, is_only_view = lesson.framing.region, len(lesson.framing.watched) <= 1
+        region = region if isinstance(region, Region) and is_only_view else None
         return replace(version.with_lessons((*version.lessons, sums)), method=method, region=region), trial
 
     def with_better_prompts(self, method: Method, plain: Learned, trial: Trial) -> Learned:
@@ -145,7 +143,7 @@ class _Learning:
                 better = self.checked(version, retrial)
                 if not (shortcoming := guard.shortcoming(better.draft.origin, plain.draft.origin)):
                     return better
-        except NotFiniteError:
+        except _NotFiniteError:
             shortcoming = guard.NOT_FINITE
         log.info("The trained prompts are not used. %s", shortcoming)
         return plain
@@ -157,7 +155,7 @@ class _Learning:
         )
         costs, too_costly = guard.check_costs(parent, version)
         judged = version.head.judge(looks.features[:, 0], looks.patches[:, 0], self.threshold)
-        objections = objections + guard.check_twins(parent, lesson) or too_costly
+        objections = (objections + guard.check_twins(parent, lesson)) or too_costly  # the cause, if it is known
         objections += guard.check_collapse(version, judged.probabilities, lesson.labels[self.sample])
         cautions = guard.check_lone_class(version) + guard.check_replaced(parent, version)
         unlike = guard.check_known(
@@ -176,12 +174,11 @@ class _Learning:
         engine = str(self.bench.choice) if self.bench.choice and version.method != SUMS_ONLY else None
         probabilities = np.zeros((len(trial.shots), len(version.classes)))
         probabilities[:, version.taught] = self._shares(version, trial)[:, 0]
-        draft = replace(version, number=parent.number)
-        return Learned(_child(draft, self.origin, engine=engine, **found), self.sample[trial.shots], probabilities)
+        return Learned(_child(version, self.origin, engine=engine, **found), self.sample[trial.shots], probabilities)
 
     def _looks(self, version: Version, stage: str) -> Looks:
         looks = self.bench.looks(version, self.lesson.part(self.sample), stage, self.views)
-        _finite(looks.features), _finite(looks.patches)
+        _require_finite(looks.features, looks.patches)
         return looks
 
     def _train_names(self, method: Method, shots: Array) -> Trained:
@@ -190,8 +187,7 @@ class _Learning:
 
     def _train(self, method: Method, shots: Shots, embeddings: Array) -> Trained:
         trained = method.train(Task(self.parent, shots, embeddings, self.settings, self.bench))
-        for array in (trained.head.weight, *trained.state.values()):
-            _finite(array)
+        _require_finite(trained.head.weight, *trained.state.values())
         return trained
 
     def _shares(self, version: Version, trial: Trial) -> Array:
@@ -217,10 +213,9 @@ def _with(version: Version, trained: Trained) -> Version:
     return replace(version, state=trained.state, prompts=trained.prompts, own_head=trained.head)
 
 
-def _finite(array: Array) -> Array:
-    if not np.isfinite(array).all():
-        raise NotFiniteError
-    return array
+def _require_finite(*arrays: Array) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise _NotFiniteError
 
 
 def _child(model: Version, origin: Origin, **findings: Any) -> Version:

@@ -20,6 +20,7 @@ from edge_fsdil.core.arrays import chunks
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import locked, write_atomically
 from edge_fsdil.core.limits import MAX_VERSION_BYTES
+from edge_fsdil.learning.guard import costs_in_words
 from edge_fsdil.outputs.broker import ROOT_TOPIC, Broker, OneShotClient, topic_level
 from edge_fsdil.site.config import LONE_NAME, Config
 from edge_fsdil.versions.file import encode_version
@@ -134,7 +135,10 @@ def _adopt(fleet: str, home: Path, digest: str, content: bytes) -> None:
             done.objections[0],
         )
     elif done and done.changed:
-        log.info("Added the offer of the fleet %r as version %d. A rollback undoes that.", fleet, done.version)
+        costs = costs_in_words(done.costs) if done.costs else ""
+        log.info(
+            "Added the offer of the fleet %r as version %d. A rollback undoes that. %s", fleet, done.version, costs
+        )
 
 
 def _lessons_of(version: Version) -> list[str]:

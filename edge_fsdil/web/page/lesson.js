@@ -146,11 +146,12 @@ function outcome(classifier, { status, results }, learn) {
     const isRefused = result && !result.activated && status !== "running" && version < result.version;
     return isRefused && html`<${Refused} key=${result.version} ...${{ classifier, result, learn }} />`;
   }
-  const { domain, activated, before, after, checked_images: checked, cautions, suspects, report } = result;
+  const { domain, activated, before, after, checked_images: checked, cautions, costs, suspects, report } = result;
+  const cost = Object.entries(costs).filter(([, points]) => points >= 1).map(([name, points]) => `It may cost “${name}” about ${count(Math.round(points), "point")} of accuracy.`);
   const accuracy = after !== null && `It gets ${percent(after)} of ${count(checked, "test picture")} right${before === null ? "" : `, after ${percent(before)} before`}.`;
   const isPoor = after !== null && after < POOR_PERCENT;
   return html`<div class=${isPoor || !activated ? "notice" : "notice success"}>
-    <span><strong>Learned “${domain}”, and it is in use.</strong> ${accuracy} ${isPoor && "That is poor. You can go back under Set up, Versions."} ${cautions.join(" ")}</span>
+    <span><strong>Learned “${domain}”, and it is in use.</strong> ${accuracy} ${isPoor && "That is poor. You can go back under Set up, Versions."} ${[...cost, ...cautions].join(" ")}</span>
     <a class="button" href=${link("watch")}>See it at work</a>
   </div>
   ${suspects.length > 0 && status === "running" && notice(`${suspectWords(suspects)} You can look once the refining ends, or is skipped.`)}
