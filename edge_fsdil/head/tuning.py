@@ -19,11 +19,11 @@ class Tuning(Struct, frozen=True):
     most_revealed: Share = 0.8  # of any shot's squared distance from its mean, along all of those
 
     # The discriminants
-    shrinkage: PositiveShare = 0.1  # the ridge, in 400ths of the whole variance
+    shrinkage: PositiveShare = 0.03  # the ridge, in 400ths of the whole variance
     most_axes: Axes = 512
     prior_shots: Weight = 8.0  # what the other domains' view of a class is worth
     movement: Weight = 1.0  # how far a class's movement between domains counts as noise
-    giveback: Share = 1.0  # of the distance that a mean of few shots owes to their noise
+    giveback: Weight = 1.0  # of the distance that a mean of few shots owes to their noise
 
     # The vote
     blend: Share = 0.5  # 1 leaves only the blocks in it, and 0 only the prompts' own head
@@ -34,7 +34,7 @@ class Tuning(Struct, frozen=True):
     patch_ridge: PositiveShare = 0.3  # of the patches' mean variance
     worst_share: PositiveShare = 0.4  # of a picture's windows, which make its patches' score
     mean_share: Share = 0.125  # of the score, for the distance from the nearest class mean
-    limit: PositiveShare = 0.42  # of the way from a taught picture's usual score to a stranger's
+    limit: PositiveShare = 0.45  # of the way from a taught picture's usual score to a stranger's
     lone_limit: PositiveShare = 0.25  # the same for a classifier of one class, whose alarm is "unknown"
     least_room: PositiveShare = 0.15  # between a domain's own usual score and its limit
 

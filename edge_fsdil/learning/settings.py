@@ -40,7 +40,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     zero_shot_teacher: bool = True
 
     # The head
-    shrinkage: Annotated[float, Meta(gt=0, le=1)] = 0.1
+    shrinkage: Annotated[float, Meta(gt=0, le=1)] = 0.03
     blend: Share = 0.5
     correct_drift: bool = True
 
