@@ -65,7 +65,9 @@ def test_the_dual_form_is_the_discriminant_of_the_shrunk_covariance():
     found = Discriminants.of((sums,), SPANS, tuning).logits(features)[:, 0]
     for block, span in enumerate(SPANS):
         axes, means = sums.axes[:, span].astype(float), sums.means[:, span]
-        precision = np.linalg.inv(axes.T @ axes + tuning.shrinkage * sums.variances[block] / 400 * np.eye(axes.shape[1]))
+        precision = np.linalg.inv(
+            axes.T @ axes + tuning.shrinkage * sums.variances[block] / 400 * np.eye(axes.shape[1])
+        )
         gaps, pairs = features[:, None, span] - means, means - np.roll(means, 1, axis=0)
         expected = (
             -np.einsum("ncf,fg,ncg->nc", gaps, precision, gaps) / np.einsum("cf,fg,cg", pairs, precision, pairs) * 3
