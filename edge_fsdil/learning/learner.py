@@ -59,7 +59,7 @@ def learn(
         plain = learning.checked(*(summed := learning.summed(learning.start, SUMS_ONLY)))
         return learning.with_better_prompts(method, plain, summed[1]) if method.name == DEFAULT_METHOD else plain
     except _NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
-        return Learned(_child(parent, origin, objections=(guard.NOT_FINITE,)), np.zeros(0, int), np.zeros(0))
+        return Learned(_child(parent, parent, origin, objections=(guard.NOT_FINITE,)), np.zeros(0, int), np.zeros(0))
 
 
 def warn_of_absent_classes(version: Version, lesson: Shots) -> None:
@@ -174,7 +174,8 @@ class _Learning:
         engine = str(self.bench.choice) if self.bench.choice and version.method != SUMS_ONLY else None
         probabilities = np.zeros((len(trial.shots), len(version.classes)))
         probabilities[:, version.taught] = self._shares(version, trial)[:, 0]
-        return Learned(_child(version, self.origin, engine=engine, **found), self.sample[trial.shots], probabilities)
+        draft = _child(parent, version, self.origin, engine=engine, **found)
+        return Learned(draft, self.sample[trial.shots], probabilities)
 
     def _looks(self, version: Version, stage: str) -> Looks:
         looks = self.bench.looks(version, self.lesson.part(self.sample), stage, self.views)
@@ -218,9 +219,9 @@ def _require_finite(*arrays: Array) -> None:
         raise _NotFiniteError
 
 
-def _child(model: Version, origin: Origin, **findings: Any) -> Version:
+def _child(parent: Version, model: Version, origin: Origin, **findings: Any) -> Version:
     return replace(
-        model, number=model.number + 1, parent=model.number, origin=msgspec.structs.replace(origin, **findings)
+        model, number=parent.number + 1, parent=parent.number, origin=msgspec.structs.replace(origin, **findings)
     )
 
 
