@@ -237,9 +237,9 @@ def test_enter_guides_the_capture_and_the_home_remembers_its_camera(home, run, c
             return "\n" if name else "s\n"
 
     monkeypatch.setattr(sys, "stdin", Owner())
-    outcome = run(
-        "learn", "--domain", "night", "--camera", camera.url, "--shots", 2, "--method", "lda", "--home", home, "--json"
-    )
+    lesson = ("--domain", "night", "--shots", 2, "--method", "lda")
+    ridge = ("--set", "shrinkage=0.1")  # the tiny backbone's random features need more than CLIP's
+    outcome = run("learn", *lesson, *ridge, "--camera", camera.url, "--home", home, "--json")
     assert (outcome.json["images"], outcome.json["checked_images"], outcome.json["report"]["right"]) == (4, 4, 4)
     assert outcome.json["before"] == 0 and outcome.json["after"] >= 50  # green is too close to call, after two shots
     assert "No pictures of 'blue'" in outcome.err and "▀" not in outcome.err

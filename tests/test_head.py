@@ -161,13 +161,6 @@ def test_sums_that_do_not_fit_are_not_coherent(home):
         assert not is_coherent(replace(version, lessons=(replace(lesson, **{name: getattr(lesson, name)[1:]}),)))
 
 
-@pytest.mark.parametrize("first_seed", [0, 10, 20])
-def test_two_shots_of_a_still_scene_outweigh_what_the_day_predicts(home, first_seed):
-    shown, later = (shots("night", count, CLASSES[:2], seed) for count, seed in ((2, first_seed), (5, 50)))
-    assert (classifier := Classifier(home)).learn("night", shown, method="lda").activated
-    assert all(found.best == name for name, own in later.items() for found in classifier.predict(own))
-
-
 def test_a_still_scene_is_not_sure_of_everything(tmp_path, tiny_dino):
     classifier = Classifier.create(tmp_path, CLASSES, tiny_dino)
     classifier.learn("day", shots("day", 4), method="lda")

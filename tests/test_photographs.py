@@ -15,7 +15,7 @@ from edge_fsdil.head.head import UNLIKE
 from edge_fsdil.head.sums import leading_axes, per_block
 from edge_fsdil.versions.file import encode_version, read_version
 from photographs import STATES, foreign, gauge, hidden, taken_again, workshop, workshops
-from pictures import contents, write_folder
+from pictures import CLASSES, contents, shots, write_folder
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -53,6 +53,15 @@ def test_night_falls_and_four_shots_teach_it_with_no_flags(taught, tmp_path, run
     assert not len(taught.store.version().prompts.tokens), "the sums stay as they were taken"
     Image.fromarray(night["cat"][0]).save(file)
     assert run("infer", file, "--home", taught.home, "--json").json["label"] == "cat"
+
+
+def test_two_shots_of_a_still_scene_outweigh_what_the_day_predicts(day, tmp_path):
+    classifier, later = Classifier.create(tmp_path / "home", CLASSES), shots("night", 5, CLASSES[:2], 50)
+    classifier.learn("day", shots("day", 6), method="lda")
+    for first_seed in (0, 10, 20):
+        assert classifier.learn("night", shots("night", 2, CLASSES[:2], first_seed), method="lda").activated
+        assert classifier.score(later).accuracy == 100
+        classifier.rollback()
 
 
 def test_states_that_differ_only_in_position_work_from_four_shots(day, tmp_path):
