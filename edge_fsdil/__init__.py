@@ -4,11 +4,16 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-# Read when NumPy loads. Its threads would spin for a tenth of a second after each frame, on the engine's cores.
+from edge_fsdil.engines.hardware import cpu_count
+
+# Read when NumPy and PyTorch load. They know no container's share, and NumPy's threads would spin after each use.
+if cpu_count() < (os.cpu_count() or 1):
+    os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, Prediction, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation
+from edge_fsdil.classifier.export import Exported
 from edge_fsdil.classifier.lesson import LearnResult
 from edge_fsdil.classifier.transfer import Merged
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -32,6 +37,7 @@ __all__ = [
     "CorrectionInfo",
     "EdgeFsdilError",
     "Explanation",
+    "Exported",
     "LearnResult",
     "Merged",
     "Prediction",

@@ -1,57 +1,17 @@
 """Classify pictures with an exported model: python classify.py [--model FOLDER] PICTURE...
 
-Needs only numpy, pillow and onnxruntime.
+Needs only numpy, pillow, opencv-python-headless and onnxruntime.
 """
 
 import argparse
 import json
-import math
 import os
+import runpy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max())
-    return weights / weights.sum()
-
-
-def features(blocks: list[dict[str, Any]], embedding: np.ndarray, pooled: np.ndarray) -> np.ndarray:
-    parts = []
-    for block in blocks:
-        if block["kind"] == "embedding":
-            values = embedding
-        elif block["kind"] == "maximum":
-            values = pooled[block["tap"], -1]
-        else:  # in each cell, channel c is added to channel c modulo `channels`
-            cells = pooled[block["tap"], :-1]
-            channels = block["width"] // len(cells)
-            values = np.concatenate([np.bincount(np.arange(len(cell)) % channels, cell) for cell in cells])
-        parts.append(values / np.linalg.norm(values))
-    return np.concatenate(parts)
-
-
-def windows(patches: np.ndarray) -> np.ndarray:
-    """The averages of overlapping windows of 2 × 2 patches."""
-    side = round(len(patches) ** 0.5)
-    grid = patches.reshape(side, side, -1)
-    if side > 1:
-        grid = (grid[1:, 1:] + grid[1:, :-1] + grid[:-1, 1:] + grid[:-1, :-1]) / 4
-    return grid.reshape(-1, patches.shape[-1])
-
-
-def straightened(picture: Image.Image, corners: np.ndarray) -> Image.Image:
-    """What lies between four corners, clockwise from the top left, as a rectangle at the picture's own resolution."""
-    sides = np.hypot(*(np.roll(corners, -1, axis=0) - corners).T)
-    width, height = (max(round(sides[first::2].mean()), 1) for first in (0, 1))
-    rows = []
-    for (u, v), (x, y) in zip([(0, 0), (width, 0), (width, height), (0, height)], corners, strict=True):
-        rows += [[u, v, 1, 0, 0, 0, -u * x, -v * x], [0, 0, 0, u, v, 1, -u * y, -v * y]]
-    perspective = np.linalg.solve(rows, corners.ravel()).tolist()
-    return picture.transform((width, height), Image.Transform.PERSPECTIVE, perspective, Image.Resampling.BICUBIC)
 
 
 class Model:
@@ -60,53 +20,39 @@ class Model:
         import onnxruntime
 
         self.about = json.loads((folder / "model.json").read_bytes())
-        self.tensors = dict(np.load(folder / "model.npz"))
+        self.inputs = dict(np.load(folder / "model.npz"))
+        self.inputs["thresholds"] = np.array([[self.about["unknown_threshold"]]], np.float32)
+        self.keys = self.inputs.pop("keys", None)
+        self.square = runpy.run_path(str(folder / "squares.py"))["square"]
         self.session = onnxruntime.InferenceSession(folder / "image.onnx", providers=["CPUExecutionProvider"])
 
     def classify(self, picture: Image.Image) -> dict[str, Any]:
-        pixels, tensors, about = self.pixels(picture), self.tensors, self.about
-        prompts, gates = tensors["prompts"], tensors["gates"][:1]
-        if "keys" in tensors:  # VPrompt: the unprompted embedding decides how the pool is mixed
-            mixture = softmax(tensors["keys"] @ self.run(pixels, prompts[:1], 0 * gates)[0])
-            prompts = np.tensordot(mixture, prompts, axes=1)[None]
-        *outputs, patches = self.run(pixels, prompts, gates)
-        found, classes = features(about["vote_blocks"], *outputs), about["classes"]
-        rows = softmax(tensors["vote_weight"] @ found + tensors["vote_bias"])
-        second, first = sorted([0.0, *(shares := np.bincount(tensors["vote_row_class"], rows, len(classes)))])[-2:]
-        novelty = min((self.novelty(index, found, patches[0]) for index in range(len(about["gauges"]))), default=None)
-        excess = (novelty or 0) / about["unknown_threshold"]
-        sureness = 1 / (1 + min(excess, 2) ** about["doubt_power"])
-        confidence = float(sureness * first + (1 - sureness) * (len(classes) > 1) / len(classes))
-        best, is_unknown = classes[shares.argmax()], excess > 1 or first - second < about["least_lead"] * first
-        return {"label": None if is_unknown else best, "best": best, "confidence": confidence, "novelty": novelty}
-
-    def novelty(self, index: int, found: np.ndarray, patches: np.ndarray) -> float:
-        """For one domain: a half for its usual pictures, and 1 at its limit."""
-        gauge = self.about["gauges"][index]
-        names = "means", "patch_mean", "whitening", "limits"
-        means, mean, whitening, limits = (self.tensors[f"gauge{index}_{name}"] for name in names)
-        distances = np.square(means - found[-means.shape[1] :]).sum(axis=1)
-        score, limit = gauge["mean_share"] * np.log(distances.min() + 1e-4), limits[distances.argmin()]
-        if mean.size:
-            oddness = np.sort(np.square((windows(patches) - mean) @ whitening).mean(axis=1))
-            worst = oddness[-math.ceil(gauge["worst_share"] * len(oddness)) :]
-            score += (1 - gauge["mean_share"]) * np.log(worst.mean() + 1e-4)
-        return float(2 ** min((score - limit) / (limit - gauge["usual"]), 20))
+        inputs, about = self.inputs | {"image": self.pixels(picture)}, self.about
+        if self.keys is not None:  # VPrompt: the unprompted embedding decides how the pool is mixed
+            pool, gates = inputs["prompts"], inputs["gates"][:1]
+            (features,) = self.session.run(["features"], inputs | {"prompts": pool[:1], "gates": 0 * gates})
+            scores = features[:, -self.keys.shape[1] :] @ self.keys.T
+            odds = np.exp(scores - scores.max())
+            inputs |= {"prompts": np.tensordot(odds / odds.sum(), pool, axes=1), "gates": gates}
+        (answers,) = self.session.run(["answers"], inputs)
+        reason, novelty, *shares = answers[0, : 2 + len(about["classes"])].tolist()
+        best, confidence = about["classes"][np.argmax(shares)], max(shares)
+        return {
+            "label": None if reason or confidence < about["least_confidence"][best] else best,
+            "best": best,
+            "confidence": confidence,
+            "novelty": novelty if about["domains"] else None,
+        }
 
     def pixels(self, picture: Image.Image) -> np.ndarray:
-        picture, size = ImageOps.exif_transpose(picture).convert("RGB"), self.about["image_size"]
-        picture = picture.rotate(-self.about["rotation"], expand=True)
-        if self.about["roi"]:
-            x, y, width, height = self.about["roi"]
-            left, top, right, bottom = np.round(np.array([x, y, x + width, y + height]) * np.tile(picture.size, 2))
-            picture = picture.crop((left, top, right, bottom))
-        elif self.about["corners"]:
-            picture = straightened(picture, np.array(self.about["corners"]) * picture.size)
-        return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=2.0))[None]
-
-    def run(self, pixels: np.ndarray, prompts: np.ndarray, gates: np.ndarray) -> list[np.ndarray]:
-        inputs = {"image": pixels, "prompts": prompts, "gates": gates}
-        return [output[0] for output in self.session.run(["embedding", "pooled", "patches"], inputs)]
+        about, corners = self.about, None
+        picture = ImageOps.exif_transpose(picture).convert("RGB").rotate(-about["rotation"], expand=True)
+        if about["roi"] or about["corners"]:
+            points = np.array(about["corners"] or np.reshape(about["roi"], (2, 2)).cumsum(axis=0)) * picture.size
+            start = np.minimum(points.min(axis=0).round(), np.subtract(picture.size, 1))
+            picture = picture.crop((*start, *points.max(axis=0).round().clip(start + 1, picture.size)))
+            corners = about["corners"] and tuple(map(tuple, (points - start).tolist()))
+        return self.square(np.asarray(picture), about["image_size"], corners)[None]
 
 
 if __name__ == "__main__":

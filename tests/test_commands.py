@@ -314,8 +314,7 @@ def test_an_export_runs_without_this_package(tmp_path, request, run, folders, ba
     )
     expected = classifier.predict(file)
     assert (found["best"], found["confidence"]) == (expected.best, pytest.approx(expected.confidence, abs=1e-4))
-    assert (found["label"], found["novelty"]) == (expected.label, pytest.approx(expected.novelty, rel=1e-2))
-    assert (tmp_path / "model/text.onnx").exists() == (backbone == "tiny_clip")
+    assert (found["label"], found["novelty"]) == (expected.label, pytest.approx(expected.novelty, rel=1e-4))
 
     trtexec = tmp_path / "trtexec"
     trtexec.write_text('#!/bin/sh\necho "$@"\nexit 7\n')
@@ -326,7 +325,8 @@ def test_an_export_runs_without_this_package(tmp_path, request, run, folders, ba
         capture_output=True,
         text=True,
     )
-    assert script.returncode == 7 and "--shapes=image:1x32x32x3,prompts:1x3x" in script.stdout
+    assert script.returncode == 7 and "--shapes=image:1x32x32x3,thresholds:1x1,weight:3x" in script.stdout
+    assert (",prompts:1x3x10x32," in script.stdout) == (method == "vprompt")
 
 
 def test_a_class_is_added_from_a_video(home, tmp_path, run):

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.encoder import reference_encoder
 from edge_fsdil.engines.interface import REFERENCE, Choice, Recipe
-from edge_fsdil.engines.pytorch import TorchEngine
 from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.learning.learner import learn
 from edge_fsdil.learning.methods import METHODS
@@ -21,8 +21,6 @@ from edge_fsdil.measure.comparisons import coda_prompt, s_prompt
 from edge_fsdil.measure.comparisons.comparison import Experiment
 from edge_fsdil.measure.comparisons.table import COMPARISONS
 from edge_fsdil.measure.comparisons.towers import FrozenTowers
-from edge_fsdil.model.loading import load_weights
-from edge_fsdil.model.tower import make_tower
 from pictures import CLASSES, shots
 
 PAPERS = ["l2p", "dualprompt", "s-prompt", "cp-prompt", "coda-prompt", "inflora", "dytox"]
@@ -66,8 +64,7 @@ def started(name, towers, **settings):
 
 
 def test_the_plain_towers_are_the_products(first, towers, images):
-    engine = TorchEngine(make_tower(first.backbone, load_weights(first.backbone), "image"))
-    expected, _ = first.prompts.embed(engine.embed, towers.layers, images.numpy())
+    expected = reference_encoder(first.backbone).see(first.prompts, images.numpy())[0][:, first.spans[-1]]
     assert np.allclose(towers.embed(images), expected, atol=1e-5)
     assert np.allclose(towers.logit_scale * towers.zero_shot, first.own_head.weight, atol=1e-4)
     assert towers.patches(images).shape == (12, 16, 32)
@@ -183,8 +180,7 @@ def test_dytox_adds_a_token_and_a_head_and_trains_the_shared_block(towers, lesso
 
 @pytest.mark.parametrize(("length", "direction"), [(2, "vision-to-text"), (7, "vision-to-text"), (7, "none")])
 def test_pgo_bens_prompt_length(first, lessons, length, direction):
-    engine = TorchEngine(make_tower(first.backbone, load_weights(first.backbone), "image"))
-    bench = Workbench(first.backbone, one_thread(), engine.read, "torch", "fp32")
+    bench = Workbench(first.backbone, one_thread(), reference_encoder(first.backbone).see, "torch", "fp32")
     settings, method = Settings(epochs=1, prompt_length=length, direction=direction), METHODS["pgo-ben"]
     day = learn(first, "day", lessons[0], method, settings, bench).draft
     night = learn(day, "night", lessons[1], method, Settings(epochs=1), bench).draft

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import platform
 import signal
 import sys
 from pathlib import Path
@@ -90,12 +91,19 @@ def test_device_configs_are_validated(tmp_path):
         load_device_config(str(tmp_path / "mine.toml"))
 
 
+OPENVINO = ["openvino int8"] * (platform.machine() == "x86_64")
+
+
 @pytest.mark.parametrize(
     ("flags", "purpose", "expected"),
     [
         ("sse4_2", "inference", ["onnxruntime fp32", "torch fp32"]),
-        ("avx2", "inference", ["onnxruntime int8", "onnxruntime fp32", "torch fp32"]),
-        ("avx512_vnni avx512_bf16", "inference", ["onnxruntime int8", "onnxruntime fp32", "torch bf16", "torch fp32"]),
+        ("avx2", "inference", [*OPENVINO, "onnxruntime int8", "onnxruntime fp32", "torch fp32"]),
+        (
+            "avx512_vnni avx512_bf16",
+            "inference",
+            [*OPENVINO, "onnxruntime int8", "onnxruntime fp32", "torch bf16", "torch fp32"],
+        ),
         ("avx512_vnni avx512_bf16", "learning", ["torch bf16", "torch fp32", "onnxruntime fp32"]),
     ],
 )
@@ -266,7 +274,7 @@ def test_doctor_names_the_cures_for_a_badly_set_up_jetson(system, run, home, tmp
 
 def test_the_self_test_reports_outputs_and_gradients(home, run):
     report = run("doctor", "--self-test", "--home", home).out
-    assert "inference, onnxruntime fp32 on cpu: Worst cosine: embeddings 1.000000, single patches 1.0" in report
+    assert "inference, onnxruntime fp32 on cpu: Worst cosine: pooled patches 1.000000, differences between" in report
     assert "embeddings 1.000000, gradients 1.000000" in report and str(home) not in report
 
 

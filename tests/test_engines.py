@@ -15,6 +15,7 @@ from edge_fsdil import EdgeFsdilError
 from edge_fsdil.engines import cache, hardware, onnx_runtime
 from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
+from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.selection import select
 from edge_fsdil.model.loading import load_weights, obtain_backbone
 from edge_fsdil.model.weights import has_weights, weights_path
@@ -42,7 +43,7 @@ def test_the_engines_used_longest_ago_make_room(tiny_dino, tmp_path, monkeypatch
 def test_only_with_vnni_may_two_neighbouring_products_pass_16_bits(tiny_clip, tmp_path, monkeypatch, has_vnni):
     monkeypatch.setattr(hardware, "cpu_has_dot_products", lambda: has_vnni)
     recipe = recipe_for(tiny_clip, precision="int8")
-    graphs = onnx_runtime.write_graphs(recipe, load_weights(recipe.backbone), tmp_path)
+    graphs = write_graphs(recipe, load_weights(recipe.backbone), tmp_path)
     tensors = [numpy_helper.to_array(each) for graph in graphs for each in onnx.load(graph).graph.initializer]
     matrices = [each.astype(int) for each in tensors if each.dtype == np.int8 and each.ndim == 2]
     assert max(np.abs(each).max() for each in matrices) > 100

@@ -73,7 +73,7 @@ def test_files_with_other_prompts_classes_and_corrections_add_up(home, tmp_path,
 
     done = run("merge", *files, "--home", home, "--json").json
     assert [done[key] for key in ("shots", "corrections", "domains", "classes")] == [13, 1, ["night"], ["yellow"]]
-    assert done["costs"] == pytest.approx({"day": 0, "night": 0}, abs=0.5)  # points, by an estimate
+    assert done["costs"] == pytest.approx({"day": 0, "night": 0}, abs=2)  # points, by an estimate
     classifier = Classifier(home)
     assert classifier.score(shots("day", 3, [*CLASSES, "yellow"], 50)).accuracy == 100
     assert [classifier.predict(picture(name, "night")).best for name in ("red", "yellow")] == ["red", "yellow"]

@@ -51,7 +51,7 @@ def test_a_coin_toss_is_unknown_and_the_threshold_alone_decides_what_is_unlike(h
 def with_thing(pixels):
     """A chequered square in the bottom right corner."""
     pixels = pixels.copy()
-    pixels[-18:, -24:] = 255 * (np.indices((18, 24)).sum(axis=0)[..., None] // 4 % 2)
+    pixels[-20:, -28:] = 255 * (np.indices((20, 28)).sum(axis=0)[..., None] // 4 % 2)
     return pixels
 
 

@@ -373,7 +373,7 @@ def test_correcting_and_naming_what_was_seen(owner, start, site, yard):
     with owner.page.expect_response(lambda answer: "/moments" in answer.url and answer.request.method == "GET") as seen:
         owner.page.locator("input[type=file]").set_input_files(files)
     owner.sees("1 picture could not be used. notes.png")
-    expect(groups).to_have_count(len(seen.value.json()))
+    expect(groups.locator(".thumb")).to_have_count(sum(map(len, seen.value.json())))
     owner.press(re.compile("^Picture from"), within=groups.last)
     owner.control("blue", within=groups.last).scroll_into_view_if_needed()
     owner.press("blue", within=groups.last)

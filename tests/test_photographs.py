@@ -125,7 +125,7 @@ def test_no_shot_can_be_solved_for_from_what_is_stored_published_or_exported(day
     classifier.learn("day", pictures, method="lda")
     version = classifier.store.version()
     images = np.stack([prepare(each, 160) for own in pictures.values() for each in own])
-    shots = version.see(classifier.store.encoder(version).read, images)[0]
+    shots = version.see(classifier.store.encoder(version).see, images)[0]
     means = shots.reshape(2, 4, -1).mean(axis=1)
     whole = leading_axes(shots - means.repeat(4, axis=0), 6)
     assert solved(means, whole, version.spans, shots).max() > 0.9999, "with every axis, the method works"

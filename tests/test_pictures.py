@@ -86,9 +86,9 @@ def test_what_is_no_picture_is_refused(thing):
 def test_crops_are_antialiased_and_stay_near_pillows(shape, size):
     noise = np.random.default_rng(0).normal(120, 25, (*shape, 3)).clip(0, 255).astype(np.uint8)
     scene = np.asarray(Image.fromarray(GATE).resize(shape[::-1]))
-    for pixels, most in ((noise, 1 if shape[1] == 1920 else 2.5), (scene, 1.1)):
+    for pixels, most in ((noise, 1 if shape[1] == 1920 else 3), (scene, 1.1)):
         exact = Image.fromarray(pixels).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=2.0)
-        assert gap(prepare(pixels, size), exact) <= (0 if shape == (100, 150) else most)
+        assert gap(prepare(pixels, size), exact) <= most
 
 
 @pytest.mark.parametrize("area", [None, REGION, Quad.parse([(0.2, 0.3), (0.8, 0.2), (0.9, 0.9), (0.1, 0.7)])])

@@ -49,7 +49,7 @@ def test_a_fifth_of_how_each_shot_differs_from_its_mean_is_never_kept(home, name
     classifier.learn("night", pictures, method="lda", force=True)
     version, images = Home(home).active(), np.stack([prepare(each, 32) for own in pictures.values() for each in own])
     lesson = version.lessons[-1]
-    deviations = version.see(classifier.store.encoder(version).read, images)[0] - lesson.means.repeat(count, axis=0)
+    deviations = version.see(classifier.store.encoder(version).see, images)[0] - lesson.means.repeat(count, axis=0)
     for span in version.spans:
         revealed = np.square(normalize(deviations[:, span]) @ normalize(lesson.axes[:, span]).T).sum(axis=1)
         assert revealed.max() < 0.81

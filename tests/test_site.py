@@ -12,6 +12,7 @@ from PIL import Image
 
 from camera import MjpegCamera, free_port
 from edge_fsdil import Classifier, Site
+from edge_fsdil.classifier.classifier import answer
 from edge_fsdil.cli import guided
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots, write_folder
@@ -76,7 +77,8 @@ def test_a_running_site_follows_edits_lessons_and_a_lost_camera(tmp_path, home, 
         assert until(readings, view="right").state == "taken"
 
 
-def test_cameras_take_turns_when_the_engine_cannot_keep_up(tmp_path, home, yard, camera):
+def test_cameras_take_turns_when_the_engine_cannot_keep_up(tmp_path, home, yard, camera, monkeypatch):
+    monkeypatch.setattr("edge_fsdil.site.frame_loop.answer", lambda *given: time.sleep(0.01) or answer(*given))
     folder = write_site(tmp_path / "site", yard.url, home, skip_unchanged=0)
     with editing(folder) as (cameras, views):
         cameras["porch"] = {"source": camera.url}
@@ -170,7 +172,9 @@ def test_a_wrong_row_is_named_and_nothing_is_learned(tmp_path, home, labelled, r
 def test_views_of_one_classifier_pool_what_they_learn(tmp_path, tiny_dino, run):
     site = write_site(tmp_path / "site", 0)
     for view, order in (("left", 1), ("right", -1)):
-        frames = {name: [two_bays((name, "yellow")[::order], seed=seed) for seed in range(3)] for name in CLASSES}
+        frames = {
+            name: [two_bays((name, "yellow")[::order], seed=3 + order * seed) for seed in (1, 2, 3)] for name in CLASSES
+        }
         flags = ("--from", write_folder(tmp_path / view, frames), "--backbone", tiny_dino, "--method", "lda")
         run("learn", "--site", site, "--view", view, "--domain", "day", *flags)
     assert Home(site / "bays").active().shots == 18

@@ -23,13 +23,14 @@ def int8(monkeypatch):
         def __getattr__(self, name):
             return getattr(self._exact, name)
 
-        embed = tower.Encoder.embed
+        def see(self, prompts, images):
+            return self._exact.see(prompts, distortion["change"](images))
 
-        def read(self, inputs, depth=None):
-            return self._exact.read(inputs | {"image": distortion["change"](inputs["image"])}, depth)
+        def answer(self, graph, prompts, head, images, thresholds):
+            return self._exact.answer(graph, prompts, head, distortion["change"](images), thresholds)
 
-    def opened(backbone, config):
-        exact = open_tower(backbone, replace(config, precision="fp32"))
+    def opened(backbone, config, *graph):
+        exact = open_tower(backbone, replace(config, precision="fp32"), *graph)
         return Rounding(exact) if config.precision == "int8" else exact
 
     for module in (classifier, lesson):

@@ -34,8 +34,8 @@ def clip(tiny_clip):
 
 def task_on(version, device="cpu", dtype=torch.float32, progress=lambda *_: None, **settings):
     backbone, weights = version.backbone, load_weights(version.backbone)
-    image, text = (TorchLearner(make_tower(backbone, weights, tower, device, dtype)) for tower in ("image", "text"))
-    towers = Towers(Recipe(backbone, REFERENCE, "learning", load_device_config("cpu")), Verdict(None), image, text)
+    opened = {tower: TorchLearner(make_tower(backbone, weights, tower, device, dtype)) for tower in ("image", "text")}
+    towers = Towers(Recipe(backbone, REFERENCE, "learning", load_device_config("cpu")), Verdict(None), opened)
     bench = SimpleNamespace(towers=towers, progress=progress)
     return Task(version, Shots(version, shots("day", 2)), None, Settings(**settings), bench)
 

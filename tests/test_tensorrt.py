@@ -19,10 +19,10 @@ from edge_fsdil.engines.build import build_in_child
 from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.encoder import Encoder, reference_encoder
 from edge_fsdil.engines.interface import Choice, Recipe
-from edge_fsdil.engines.onnx_runtime import write_graphs
+from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.table import CHOICES
 from edge_fsdil.engines.tensorrt_build import build_engine
-from edge_fsdil.model.inputs import prompt_inputs
+from edge_fsdil.model.inputs import Prompts
 from edge_fsdil.model.loading import load_weights, obtain_backbone
 from pictures import CLASSES, picture, shots
 from test_towers import KINDS
@@ -44,7 +44,7 @@ def rtx():
 
 @pytest.mark.parametrize(
     ("kind", "precision", "purpose"),
-    [("clip", "fp32", "learning"), ("clip", "fp32", "export"), ("clip", "fp16", "inference")]
+    [("clip", "fp32", "learning"), ("clip", "fp32", "inference"), ("clip", "fp16", "inference")]
     + [(kind, "fp16", "learning") for kind in KINDS],
 )
 def test_the_real_builder_builds_every_kind_of_graph(rtx, tmp_path, kind, precision, purpose):
@@ -58,10 +58,10 @@ def test_the_real_builder_builds_every_kind_of_graph(rtx, tmp_path, kind, precis
 
 def test_the_real_builders_own_error_is_quoted(rtx, tmp_path, tiny_dino, monkeypatch):
     backbone = obtain_backbone(tiny_dino)
-    recipe = Recipe(backbone, Choice("tensorrt", "fp32", "cuda"), "export", ORIN)
+    recipe = Recipe(backbone, Choice("tensorrt", "fp32", "cuda"), "export", ORIN, ("half",))
     (graph,) = write_graphs(recipe, load_weights(backbone), tmp_path)
     monkeypatch.setattr("edge_fsdil.engines.tensorrt_build.input_shapes", lambda recipe, graph: {})
-    with pytest.raises(EdgeFsdilError, match=r"could not build image.onnx: .*Error Code.*profile"):
+    with pytest.raises(EdgeFsdilError, match=r"could not build half.onnx: .*Error Code.*profile"):
         build_engine(rtx, recipe, graph, tmp_path / "timings")
 
 
@@ -132,8 +132,8 @@ def test_it_learns_infers_and_exports_through_tensorrt(gpu, tmp_path, tiny_clip,
     result = classifier.learn("day", shots("day", 3), epochs=3, batch=6)
     assert (result.engine, result.precision, result.activated) == ("tensorrt", "fp16", True)
     assert classifier.predict(picture("blue", seed=9)).label == "blue" and gpu.launches > 10
-    classifier.export(tmp_path / "out", "tensorrt")
-    assert (tmp_path / "out/image.engine").exists()
+    classifier.export(tmp_path / "out", "tensorrt", with_text=True)
+    assert {path.name for path in tmp_path.glob("out/*.engine")} == {"image.engine", "text.engine"}
 
     is_old = release == "10.3.0"
     for network, config in gpu.builds:
@@ -147,12 +147,25 @@ def test_it_learns_infers_and_exports_through_tensorrt(gpu, tmp_path, tiny_clip,
 @pytest.mark.parametrize("can_capture", [True, False])
 def test_new_prompts_go_into_the_same_buffers(gpu, tiny_dino, can_capture):
     gpu.fails_to_capture = not can_capture
-    engine = selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32").image
-    image, (first, second) = np.zeros((1, 32, 32, 3), np.uint8), np.random.default_rng(0).normal(size=(2, 3, 4, 32))
-    before, allocations = engine.embed({"image": image, **prompt_inputs(first, 3, 1)}), gpu.allocations
-    other, again = (engine.embed({"image": image, **prompt_inputs(tokens, 3, 1)}) for tokens in (second, first))
+    encoder = Encoder(selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32"))
+    image, tokens = np.zeros((1, 32, 32, 3), np.uint8), np.random.default_rng(0).normal(size=(2, 3, 4, 32))
+    first, second = map(Prompts, tokens)
+    before, allocations, gpu.launches = encoder.see(first, image)[0], gpu.allocations, 0
+    other, again = (encoder.see(prompts, image)[0] for prompts in (second, first))
     assert np.array_equal(before, again) and not np.allclose(before, other)
     assert gpu.allocations == allocations and bool(gpu.launches) == can_capture
+
+
+def test_a_frame_costs_one_copy_each_way_and_a_new_version_is_sent_once(gpu, home):
+    classifier = Classifier(home, engine="tensorrt", device_config="orin-nano")
+    for label in ("red", "green", "blue"):
+        classifier.correct(picture("yellow"), label)
+        for pictures in (picture("yellow"), [picture("yellow")] * 4):
+            classifier.predict(pictures)
+            gpu.copies.clear()
+            found = np.ravel(classifier.predict(pictures))
+            assert found[-1].label == label
+            assert gpu.copies == [len(found) * 32 * 32 * 3, len(found) * 4 * (2 + 3 + 9 * 32)]
 
 
 def test_a_wrong_fp16_engine_steps_down_says_why_and_is_not_built_again(gpu, tiny_dino, notices):
@@ -161,8 +174,8 @@ def test_a_wrong_fp16_engine_steps_down_says_why_and_is_not_built_again(gpu, tin
         notices.clear()
         towers = selection.select(obtain_backbone(tiny_dino), "inference", ORIN)
         assert str(towers.recipe.choice) == "tensorrt fp32 on cuda" and towers.verdict.embedding_cosine > 0.9999
-        assert "Not using tensorrt fp16 on cuda: its embeddings match PyTorch's to a cosine of -1" in notices.text
-    assert len(gpu.builds) == 2 * len(towers.recipe.stages("image"))
+        assert "Not using tensorrt fp16 on cuda: its pooled patches match PyTorch's to a cosine of -1" in notices.text
+    assert len(gpu.builds) == 2 * len(towers.recipe.graphs)
 
 
 def test_a_failed_build_quotes_tensorrt_steps_down_and_waits_a_day(gpu, tiny_dino, notices, monkeypatch):
@@ -182,31 +195,29 @@ def test_a_failed_build_quotes_tensorrt_steps_down_and_waits_a_day(gpu, tiny_din
     assert chosen() == "tensorrt fp32 on cuda"
 
 
-def test_any_batch_goes_through_in_a_few_shapes_within_the_profile(gpu, tiny_dino, monkeypatch):
-    monkeypatch.setattr("edge_fsdil.engines.build.best_batch_size", lambda recipe, reader: ORIN.image_chunk)
+def test_any_batch_goes_through_in_a_few_shapes_within_the_profile(gpu, tiny_dino):
     backbone, random = obtain_backbone(tiny_dino), np.random.default_rng(0)
-    tower, reference = (
-        Encoder(selection.select(backbone, "inference", ORIN, "tensorrt", "fp32")),
-        reference_encoder(backbone),
-    )
+    encoder = Encoder(selection.select(backbone, "inference", load_device_config("thor"), "tensorrt", "fp32"))
     gpu.batches.clear()
     for repeat in range(3):
         contexts = gpu.contexts
-        for count, depth in [(1, None), (11, None), (2, 1), (3, 1), (1, 1)]:
-            inputs = prompt_inputs(random.normal(size=(count, 2, 4, 32)), 3, count)
-            inputs["image"] = random.integers(0, 256, (count, 32, 32, 3), np.uint8)
-            found, expected = tower.read(inputs, depth), reference.read(inputs, depth)
-            assert found.pooled == pytest.approx(expected.pooled, abs=1e-4)
-            assert found.patches == pytest.approx(expected.patches, abs=1e-4)
-            assert found.embedding is None if depth else found.embedding == pytest.approx(expected.embedding, abs=1e-4)
+        for count, depth in [(1, 2), (67, 2), (2, 0), (35, 0), (40, 0), (1, 0)]:
+            prompts, images = (
+                Prompts(random.normal(size=(depth, 4, 32))),
+                random.integers(0, 256, (count, 32, 32, 3), np.uint8),
+            )
+            for found, expected in zip(
+                *(each.see(prompts, images) for each in (encoder, reference_encoder(backbone))), strict=True
+            ):
+                assert found == pytest.approx(expected, abs=1e-4)
         assert repeat < 2 or gpu.contexts == contexts
-    assert set(gpu.batches) == {1, 2, 4}
+    assert set(gpu.batches) == {1, 2, 4, 40, 64}
 
 
 def test_an_engine_is_rebuilt_for_another_release_or_gpu_or_if_it_no_longer_loads(gpu, tiny_dino, monkeypatch):
     def builds_after_opening():
         towers = selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32")
-        return len(gpu.builds) / len(towers.recipe.stages("image"))
+        return len(gpu.builds) / len(towers.recipe.graphs)
 
     assert builds_after_opening() == builds_after_opening() == 1
     fake_tensorrt.__version__ = "11.4.1"

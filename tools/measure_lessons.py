@@ -40,7 +40,7 @@ class Exam:
         self._labels, parts = np.array([version.class_index(name) for name in self.names]), []
         for some in chunks(len(pictures), 32):
             images = np.stack([prepare(file, version.backbone.image_size) for file in self.files[some]])
-            parts.append(version.see(tower.read, images)[:2])
+            parts.append(version.see(tower.see, images))
         self._features, self._patches = (np.concatenate(each) for each in zip(*parts, strict=True))
 
     def marks(self) -> tuple[Array, Array]:

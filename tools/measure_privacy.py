@@ -98,7 +98,7 @@ def measure(home: Path, arguments: argparse.Namespace) -> None:
     stored = version.lessons[0].means
 
     images, folders = decoder_pictures(arguments.folder, arguments.count, size, arguments.pictures)
-    features = np.concatenate([version.see(tower.read, images[some])[0] for some in chunks(len(images), 32)])
+    features = np.concatenate([version.see(tower.see, images[some])[0] for some in chunks(len(images), 32)])
     pixels = np.stack([resized(image, DECODED_SIZE).ravel() for image in images]).astype(np.float32)
     rows, explained = [secrets], {}
     for name, kept in {

@@ -49,7 +49,7 @@ class CachedBench(Workbench):
     """Only for methods whose prompts leave the pictures' features alone."""
 
     def __init__(self, encoder: Encoder, folder: Path) -> None:
-        super().__init__(encoder.backbone, encoder.device_config, encoder.read)
+        super().__init__(encoder.backbone, encoder.device_config, encoder.see)
         self._path = folder / f"{hashlib.sha256(str(encoder.runtime).encode()).hexdigest()[:16]}.safetensors"
         self._seen = load_file(self._path) if self._path.exists() else {}
         self._saved = len(self._seen)

@@ -83,6 +83,8 @@ def _from_array(array: Array, color: Color) -> Pixels:
             f"An array of shape {array.shape} and type {array.dtype} is not a picture.",
             "Pass uint8 or uint16 values as [height, width, channels], or any numbers as [height, width].",
         )
+    if array.dtype == np.uint8 and array.shape[2:] != (4,):
+        return ArrayPixels(array, color)
     alpha = array[..., 3:] if is_color else array[:0]
     if array.dtype != np.uint8:
         array = to_8_bits(array[..., :3] if is_color else array)

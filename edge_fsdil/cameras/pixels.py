@@ -3,19 +3,17 @@
 import functools
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from types import ModuleType
 from typing import Literal
 
 import numpy as np
 from PIL import Image
 
-from edge_fsdil.cameras.region import Area, Point, Quad
+from edge_fsdil.cameras.region import Area, Quad
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 
-_MOST_PIXELS_FOR_PILLOW = 256 * 256
-_HALVE_BOTH_FROM, _HALVE_ONE_FROM = 3.0, 4.2  # source pixels per output pixel; halving both axes is much quicker
-_HALVING_BIAS = 1 / 8  # of a level, since each halving rounds its halves up
 _TELEMETRY_LINES = 4  # at most, along any edge
 _STRAY_PERCENT = 0.1  # of the pixels, at either end
 _MOST_SAMPLES = 40_000
@@ -23,7 +21,6 @@ _WELL_FILLED = 1 << 14  # a colour picture that spans more levels than this is a
 
 Color = Literal["rgb", "bgr"]
 Box = tuple[int, int, int, int]  # left, top, right, bottom
-Corners = tuple[Point, ...]  # in pixels, clockwise from the top left
 
 
 @functools.cache
@@ -39,6 +36,14 @@ def opencv() -> ModuleType:
             "On a Jetson, use JetPack's through tools/setup_jetson.sh; elsewhere, pip install opencv-python-headless.",
         ) from error
     return cv2
+
+
+@functools.cache
+def _square() -> Callable[..., Array]:
+    opencv()
+    from edge_fsdil.cameras.squares import square
+
+    return square
 
 
 def has_gstreamer() -> bool:
@@ -59,10 +64,8 @@ class Pixels(ABC):
         """uint8 RGB [size, size, 3]."""
         width, height = self.size
         box = (0, 0, width, height) if area is None else area.box(width, height)
-        if isinstance(area, Quad):
-            corners = tuple((x * width - box[0], y * height - box[1]) for x, y in area)
-            return self._as_rgb(_straighten(self.part(box), corners, size))
-        return self._as_rgb(_stretch(self.part(box), size))
+        corners = tuple((x * width - box[0], y * height - box[1]) for x, y in area) if isinstance(area, Quad) else None
+        return self._as_rgb(_square()(self.part(box), size, corners))
 
     def grey(self, size: int) -> Array:
         """All of it as uint8 [size, size], quickly, for comparing frames with each other."""
@@ -130,77 +133,6 @@ class _Turned(Pixels):
 
     def grey(self, size: int) -> Array:
         return np.ascontiguousarray(np.rot90(self._source.grey(size), -self._quarters))
-
-
-def _stretch(pixels: Array, size: int) -> Array:
-    """uint8 [height, width, ...] to [size, size, ...]."""
-    height, width = pixels.shape[:2]
-    if height * width <= _MOST_PIXELS_FOR_PILLOW:
-        image = Image.fromarray(pixels if pixels.ndim == 2 else pixels[..., :3])
-        return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=2.0))
-    return _straighten(pixels, _whole(pixels), size)
-
-
-def _straighten(pixels: Array, corners: Corners, size: int) -> Array:
-    """What lies between the corners, as uint8 [size, size, ...], without aliasing.
-
-    Classifiers hold what they learned from Pillow's bicubic resize, which is slow on large pictures. Those are halved,
-    smoothed with a short filter that is fitted to leave the same detail, and then sampled.
-    """
-    cv2 = opencv()
-    halvings, filters, to_source = _plan(corners, size)
-    for across, down in halvings:
-        pixels = cv2.resize(pixels, None, fx=1 / across, fy=1 / down, interpolation=cv2.INTER_LINEAR)
-    pixels = cv2.sepFilter2D(pixels, -1, *filters, delta=-_HALVING_BIAS * len(halvings), borderType=cv2.BORDER_REFLECT)
-    if corners == _whole(pixels):  # the same sampling, in half the time
-        return cv2.resize(pixels, (size, size), interpolation=cv2.INTER_LINEAR)
-    warp = cv2.warpAffine if len(to_source) == 2 else cv2.warpPerspective
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return warp(pixels, to_source, (size, size), flags=flags, borderMode=cv2.BORDER_REPLICATE)
-
-
-def _whole(pixels: Array) -> Corners:
-    height, width = pixels.shape[:2]
-    return (0, 0), (width, 0), (width, height), (0, height)
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(corners: Corners, size: int) -> tuple[list[tuple[int, int]], list[Array], Array]:
-    """The halvings, the filter of each axis, and the matrix from an output pixel to a smoothed one."""
-    points = np.array(corners, float)
-    top_left, top_right, bottom_right, bottom_left = points
-    across = (top_right - top_left + bottom_right - bottom_left) / 2
-    down = (bottom_left - top_left + bottom_right - top_right) / 2
-    scales = np.hypot(across, down) / size  # along the source's x and y
-    halvings, reduced = [], np.ones(2)
-    while (left := scales / reduced).min() >= _HALVE_BOTH_FROM or left.max() >= _HALVE_ONE_FROM:
-        step = np.where(left >= _HALVE_BOTH_FROM, 2, 1)
-        halvings.append((int(step[0]), int(step[1])))
-        reduced = reduced * step
-    square = np.array([(0, 0), (size, 0), (size, size), (0, size)])
-    # OpenCV counts from the centre of the first pixel, and corners count from its edge.
-    matrix = opencv().getPerspectiveTransform(np.float32(square - 0.5), np.float32(points / reduced - 0.5))
-    is_affine = np.allclose(top_left + bottom_right, top_right + bottom_left)
-    filters = [_smoothing(scale, block) for scale, block in zip(scales, reduced, strict=True)]
-    return halvings, filters, matrix[:2] if is_affine else matrix
-
-
-def _smoothing(scale: float, block: float) -> Array:
-    """The taps that, between averaging blocks and linear sampling, pass each frequency as Pillow does."""
-    frequencies = np.linspace(0.01, 0.5, 50)  # cycles per block
-
-    def averaged(pixels: float) -> Array:
-        return np.sinc(frequencies * pixels / block) / np.sinc(frequencies / block)
-
-    stretched = frequencies * max(scale, 1) / block
-    cubic = np.sinc(stretched) ** 3 * (3 * np.sinc(stretched) - 2 * np.cos(np.pi * stretched))
-    wanted = averaged(max(scale // 2, 1)) * cubic
-    given = averaged(block) * np.sinc(frequencies) ** 2
-    offsets = np.arange(1, max(round(scale / block), 1) + 1)
-    pairs = 2 * np.cos(2 * np.pi * np.outer(frequencies, offsets)) - 2  # [frequency, offset]; each sums to nothing
-    weights = 1 / np.sqrt(frequencies)  # pictures hold more of the low ones
-    sides = np.linalg.lstsq(pairs * (given * weights)[:, None], (wanted - given) * weights, rcond=None)[0]
-    return np.concatenate([sides[::-1], [1 - 2 * sides.sum()], sides]).astype(np.float32)
 
 
 def to_8_bits(values: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -22,7 +23,6 @@ from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.correction import corrected
 from edge_fsdil.learning.label_set import child_of, with_classes
 from edge_fsdil.learning.shots import VIEWS, view_of
-from edge_fsdil.model.readout import looks_of
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import Home, UnreadableError
 from edge_fsdil.versions.version import Version
@@ -41,6 +41,10 @@ class EngineSettings:
     engine: str = "auto"
     precision: str = "auto"
     device_config: str | None = None
+
+    def in_fp32(self) -> "EngineSettings":
+        """OpenVINO runs only INT8."""
+        return replace(self, engine=self.engine.replace("openvino", "auto"), precision="fp32")
 
 
 @dataclass(frozen=True)
@@ -106,22 +110,24 @@ class VersionInfo:
 
 def answer(version: Version, encoder: Encoder, images: Array, threshold: float | Sequence[float] = 1.0) -> list[Answer]:
     """For images [batch, size, size, 3], with one `unknown_threshold` for all or one for each."""
-    features, patches, entropies = version.see(encoder.read, images)
-    predictions = predictions_of(version, version.head.judge(features, patches, threshold), entropies)
-    return [Answer(*each) for each in zip(predictions, looks_of(patches), strict=True)]
+    thresholds = threshold if isinstance(threshold, Sequence) else [threshold] * len(images)
+    judged, looks, entropies = encoder.answer(version.graph, version.prompts, version.head, images, thresholds)
+    return [Answer(*each) for each in zip(predictions_of(version, judged, entropies), looks, strict=True)]
 
 
-def predictions_of(version: Version, judged: Judged, entropies: Array | None) -> list[Prediction]:
+def predictions_of(version: Version, judged: Judged, entropies: Array | None = None) -> list[Prediction]:
     probabilities, novelties, reasons = judged
-    predictions = []
-    for index, reason in enumerate(reasons):
-        shares, top, novelty = probabilities[index].tolist(), probabilities[index].argmax(), float(novelties[index])
+    names, predictions = version.class_names, []
+    for index, (shares, novelty, reason) in enumerate(
+        zip(probabilities.tolist(), novelties.tolist(), reasons, strict=True)
+    ):
+        best = names[shares.index(confidence := max(shares))]
         prediction = Prediction(
-            label=None if reason else version.class_names[top],
-            best=version.class_names[top],
-            confidence=shares[top],
+            label=None if reason else best,
+            best=best,
+            confidence=confidence,
             version=version.number,
-            probabilities=dict(zip(version.class_names, shares, strict=True)),
+            probabilities=dict(zip(names, shares, strict=True)),
             novelty=None if math.isnan(novelty) else novelty,
             entropy=None if entropies is None else float(entropies[index]),
             reason=reason,
@@ -173,11 +179,11 @@ class ClassifierStore:
 
     def encoder(self, version: Version) -> Encoder:
         """The first use opens the engine, and builds it if it is not cached. A step down to FP32 opens another."""
-        engine = replace(self.engine, precision="fp32") if self.home.step_down_path.exists() else self.engine
+        engine = self.engine.in_fp32() if os.access(self.home.step_down_path, os.F_OK) else self.engine
         with self._opening:
             opened = self._encoder
             if not (opened and opened[0] == engine and opened[1].backbone.same_towers(version.backbone)):
-                opened = self._encoder = engine, shared_encoder(version.backbone, engine)
+                opened = self._encoder = engine, shared_encoder(version.backbone, engine, version.graph)
             return opened[1]
 
     @property
@@ -200,14 +206,14 @@ class ClassifierStore:
         encoder, home, started = self.encoder(version), self.written_home(), time.perf_counter()
         with home.changing():
             parent = home.active()
-            features, patches, _ = parent.see(encoder.read, images)
+            features, patches = parent.see(encoder.see, images)
             if not np.isfinite(features).all():
                 raise EdgeFsdilError(f"{encoder.runtime} gave values that are not finite.", "Try --precision fp32.")
             stored = home.store(corrected(parent, features, label, domain and known_spelling(parent, domain)))
             objections = list(stored.origin.objections)
             active = parent if objections else home.point_at(stored)
         judged = ((each, each.head.judge(features[:1], patches[:1], threshold)) for each in (parent, active))
-        was, now = (predictions_of(*each, None)[0].label for each in judged)
+        was, now = (predictions_of(*each)[0].label for each in judged)
         kept, label = {point.number for point in active.corrections}, str(stored.origin.label)
         replaced = [point.number for point in parent.corrections if point.number and point.number not in kept]
         outcome = was, now, now == label, round(time.perf_counter() - started, 2), not objections, objections, replaced

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from edge_fsdil.classifier.classifier import Prediction, predictions_of
+from edge_fsdil.classifier.classifier import Prediction, answer
 from edge_fsdil.core.arrays import Array, squared_distances
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.encoder import Encoder
@@ -39,16 +40,18 @@ def has_map(version: Version) -> bool:
 
 
 def explain(version: Version, encoder: Encoder, pixels: Array, threshold: float = 1.0) -> Explanation:
-    """For one crop [size, size, 3], from the same pass as its answer."""
+    """For one crop [size, size, 3]."""
     if not has_map(version):
         raise EdgeFsdilError(
             "This classifier has not learned what its pictures' patches look like, so it has no map.",
             "Teach it a lesson with `edge-fsdil learn`.",
         )
-    head, (features, patches, entropies) = version.head, version.see(encoder.read, pixels[None])
-    [prediction] = predictions_of(version, head.judge(features, patches, threshold), entropies)
-    novelties = np.where([gauge.patch_mean.size for gauge in head.gauges], head.novelties(features, patches)[0], np.inf)
-    unusual, evidence = head.gauges[novelties.argmin()].map(features, patches), _evidence(version, features, patches[0])
+    (features, patches), prediction = (
+        version.see(encoder.see, pixels[None]),
+        answer(version, encoder, pixels[None], threshold)[0].prediction,
+    )
+    maps = [gauge.map(features, patches) for gauge in version.head.gauges if gauge.patch_mean.size]
+    unusual, evidence = min(maps, key=itemgetter(0))[1], _evidence(version, features, patches[0])
     if not np.isfinite(unusual).all():
         raise EdgeFsdilError(f"{encoder.runtime} gave values that are not finite.", "Try --precision fp32.")
     return Explanation(prediction, _rows(unusual), None if evidence is None else _rows(evidence))
@@ -76,7 +79,7 @@ def _evidence(version: Version, features: Array, patches: Array) -> Array | None
     weight, cells = (each[grids[0]].reshape(GRID**2, -1) for each in (direction, features[0]))
     along = weight @ patches.T / np.linalg.norm(shares @ patches)
     lead += (shares * (along - (weight * cells).sum(axis=1, keepdims=True))).sum(axis=0)
-    return around_patches(windows_of(lead[:, None]).ravel(), side)
+    return around_patches(windows_of(lead[None, :, None]).ravel(), side)
 
 
 def _rows(values: Array) -> list[list[float]]:

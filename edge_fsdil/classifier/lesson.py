@@ -170,7 +170,7 @@ class LessonRun:
         lesson, start, engine = self._lesson, self.start, self._store.engine
         encoder = self._store.encoder(start)
         precision = "fp32" if self._store.step_down_reason() else engine.precision
-        bench = Workbench(start.backbone, encoder.device_config, encoder.read, engine.engine, precision, progress)
+        bench = Workbench(start.backbone, encoder.device_config, encoder.see, engine.engine, precision, progress)
         held_out = self._held_out and self._held_out.part(
             evenly(len(self._held_out), most_checked or len(self._held_out))
         )
@@ -205,7 +205,7 @@ class LessonRun:
             f"{draft.origin.domain!r} differently from FP32."
         )
         log.warning("%s This classifier runs in FP32 from now on, until you delete %s.", reason, marker)
-        _built_before_anyone_is_sent_to_it = shared_encoder(draft.backbone, replace(store.engine, precision="fp32"))
+        _built_before_anyone_is_sent_to_it = shared_encoder(draft.backbone, store.engine.in_fp32())
         with locked(store.home.path):
             write_atomically(marker, f"{reason}\n".encode())
         for shots in filter(None, (self._shots, self._held_out)):

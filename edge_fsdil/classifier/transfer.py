@@ -1,33 +1,20 @@
-"""A version outside its home: as one file for backups and fleets, or as a folder that runs without this package."""
+"""A version outside its home, as one file for backups, merges and fleets."""
 
-import json
 import logging
-import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 
-from edge_fsdil.cameras.region import Quad
-from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.core.files import make_private_folder, replacing, write_atomically, writing
+from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.limits import MAX_BACKBONE_BYTES, MAX_VERSION_BYTES
 from edge_fsdil.core.names import clean_class_names, distinct_names, name_key, quoted
-from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, backbones_path, shipped
-from edge_fsdil.engines.cache import folder_of
-from edge_fsdil.engines.device_config import load_device_config
-from edge_fsdil.engines.encoder import Runtime, runtime_of
-from edge_fsdil.engines.interface import Choice, Recipe
-from edge_fsdil.engines.selection import passing_verdict, select
-from edge_fsdil.head.head import DOUBT_POWER
+from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, backbones_path
 from edge_fsdil.head.sums import FEWEST_SHARED, without_lone_means
 from edge_fsdil.learning.merging import merged
-from edge_fsdil.learning.shots import Framing
-from edge_fsdil.model.inputs import prompt_inputs
 from edge_fsdil.model.weights import read_weights, store_backbone, weights_hash, weights_path
 from edge_fsdil.versions import file as version_file
 from edge_fsdil.versions.coherence import is_coherent
@@ -35,8 +22,6 @@ from edge_fsdil.versions.store import POINTER_FILE, STEP_DOWN_FILE, VERSIONS_FOL
 from edge_fsdil.versions.version import Origin, Version
 
 _RESERVED_NAMES = (POINTER_FILE, STEP_DOWN_FILE, CONFIG_FILE, SITE_FILE)
-_DESCRIPTION = "model.json"
-_GAUGE_NUMBERS = ("mean_share", "worst_share", "usual")
 
 log = logging.getLogger(__name__)
 
@@ -135,69 +120,6 @@ def merge_versions(home: Home, paths: Sequence[Path], declined: Collection[int] 
         objections=objections,
         costs=draft.origin.costs if draft else {},
     )
-
-
-def export_model(
-    version: Version, out: Path, format: str, config: EngineSettings, framing: Framing, threshold: float
-) -> Runtime:
-    """export/README.md is the folder's contract."""
-    if format not in ("onnx", "tensorrt"):
-        raise EdgeFsdilError(f"Unknown format {format!r}.", "Choose onnx or tensorrt.")
-    if version.head.linear.is_empty:
-        raise EdgeFsdilError("This classifier has learned nothing yet.", "Run `edge-fsdil learn` first.")
-    with writing(out):
-        if out.exists() and any(out.iterdir()) and not (out / _DESCRIPTION).exists():
-            raise EdgeFsdilError(f"{out} holds other files.", "Name a new or empty folder, or an earlier export.")
-    version, device = without_lone_shots(version), load_device_config(config.device_config)
-    if format == "tensorrt":
-        recipe = select(version.backbone, "export", device, "tensorrt", config.precision).recipe
-    else:  # FP32 unless asked otherwise: the machine that will run it is unknown
-        precision = "fp32" if config.precision in ("auto", "bf16") else config.precision
-        recipe = Recipe(version.backbone, Choice("onnxruntime", precision, "cpu"), "export", device)
-    verdict = passing_verdict(recipe)
-    built = [folder_of(recipe) / name for name in verdict.files]
-
-    tensors, size = _tensors(version), version.backbone.image_size
-    corners = framing.region if isinstance(framing.region, Quad) else None
-    make_private_folder(out)
-    for source in [*built, *(path for path in shipped("export").iterdir() if path.is_file())]:
-        with replacing(out / source.name) as partial:
-            shutil.copyfile(source, partial)
-    with replacing(out / "model.npz") as partial, partial.open("wb") as file:
-        np.savez(file, **tensors)
-    description = {
-        "format": 4,
-        "version": version.number,
-        "classes": version.class_names,
-        "backbone": version.backbone.name,
-        "image_size": version.backbone.image_size,
-        "inputs": {"image": [1, size, size, 3]}
-        | {name: [1, *tensors[name].shape[1:]] for name in ("prompts", "gates")},
-        "rotation": framing.rotation,
-        "roi": None if corners else framing.region,
-        "corners": corners,
-        "precision": recipe.choice.precision,
-        "vote_blocks": msgspec.to_builtins(version.blocks),
-        "gauges": [{name: getattr(gauge, name) for name in _GAUGE_NUMBERS} for gauge in version.head.gauges],
-        "unknown_threshold": threshold,
-        "least_lead": version.tuning.least_lead,
-        "doubt_power": DOUBT_POWER,
-    }
-    write_atomically(out / _DESCRIPTION, json.dumps(description, indent=2).encode())
-    return runtime_of(recipe, verdict)
-
-
-def _tensors(version: Version) -> dict[str, Any]:
-    keys, layers = version.prompts.keys, version.backbone.architecture.image.layers
-    tensors = prompt_inputs(version.prompts.tokens, layers, 1 if keys is None else len(keys))
-    linear, width = version.head.linear, version.spans[-1].stop
-    tensors["vote_weight"] = np.pad(linear.weight, ((0, 0), (width - linear.weight.shape[1], 0)))
-    tensors |= {"vote_bias": linear.bias, "vote_row_class": np.searchsorted(version.class_ids, linear.class_ids)}
-    for index, gauge in enumerate(version.head.gauges):
-        tensors |= {
-            f"gauge{index}_{name}": getattr(gauge, name) for name in ("means", "patch_mean", "whitening", "limits")
-        }
-    return tensors if keys is None else tensors | {"keys": keys}
 
 
 def _is_ours(path: Path) -> bool:

@@ -122,11 +122,14 @@ def _show_evaluation(results: dict[str, Any]) -> None:
 def bench(
     backbone: Annotated[str | None, Option("--backbone", help="Default: the home's, else CLIP's.")] = None,
     image_size: options.ImageSize = None,
-    video: Annotated[Path | None, Option("--video", help="Take frames from this file. Default: drawn ones.")] = None,
+    folder: Annotated[
+        Path | None, Option("--from", help="Teach four shots of each class in this folder. Default: drawn ones.")
+    ] = None,
+    video: Annotated[Path | None, Option("--video", help="Take frames from this file, not from those.")] = None,
     frames: Annotated[int, Option("--frames", min=2, help="Frames timed on each engine.")] = 100,
     learning: Annotated[bool, Option(help="Also time learning.")] = True,
     compare: Annotated[
-        bool, Option("--compare", help="Time the default beside open_clip, in place of every engine.")
+        bool, Option("--compare", help="Time the default beside open_clip and OpenVINO, in place of every engine.")
     ] = False,
     plot: Annotated[Path | None, Option("--plot", help="Draw the results into this PNG, SVG or PDF file.")] = None,
     home: options.Home = None,
@@ -138,16 +141,18 @@ def bench(
     """Measure latency, start-up, learning time, memory and power on each engine. No home is changed."""
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise typer.BadParameter("--plot takes a .png, .svg or .pdf file in a folder that exists.")
-    from edge_fsdil.measure.benchmark import run_benchmark, run_comparison
+    from edge_fsdil.measure.benchmark import Sample, home_backbone, run_benchmark, run_comparison
 
     config = read_config(home_path(home), **options.engine_flags(engine, precision, device_config))
     if compare:
         if backbone or image_size or plot:
             raise typer.BadParameter("--compare has its own backbone and sizes, and draws no plot.")
-        results = run_comparison(config, video, frames, learning)
+        results = run_comparison(config, Sample.of(folder, video), frames, learning)
         emit(results) if as_json else _show_comparison(results)
         return
-    results = run_benchmark(home, config, backbone, image_size, video, frames, learning)
+    results = run_benchmark(
+        home_backbone(home, backbone, image_size), config, Sample.of(folder, video), frames, learning
+    )
     if plot:
         from edge_fsdil.measure.plots import plot_benchmark
 
@@ -156,19 +161,23 @@ def bench(
 
 
 def _show_comparison(results: dict[str, Any]) -> None:
-    say(f"Beside open_clip's ViT-B/16 at 224 px in FP32, on {results['hardware']}")
-    ratios, times = results["ratios"], results["times"]
-    rows = (
-        [name, *(f"{value} ({ratios[name][key]}×)" if name in ratios else value for key, value in row.items())]
-        for name, row in times.items()
-    )
-    table(["", *times["open_clip"]], rows)
+    times, bare = results["times"], results["bare_tower"]
+    peers = {"open_clip": ("open_clip's ViT-B/16 at 224 px in FP32", results["ratios"])}
+    if bare:
+        peers[bare] = "its bare tower at the default size", results["ratios_to_bare_tower"]
+    for peer, (described, ratios) in peers.items():
+        say(f"Beside {described}, on {results['hardware']}")
+        ours = (
+            [name, *(f"{times[name][key]} ({ratio}×)" for key, ratio in row.items())] for name, row in ratios.items()
+        )
+        table(["", *times[peer]], [[peer, *times[peer].values()], *ours])
     for name, engines in results["engines"].items():
-        say(f"At {name}: {'; learning with '.join(filter(None, engines))}.")
+        say(f"At {name}: {results['layers'][name]} layers, {'; learning with '.join(engines)}.")
+    say("at_once_ms is for each of 40 pictures. A step at equal work is pgo-ben's; the default's has no image tower.")
 
 
 def _show_benchmark(results: dict[str, Any]) -> None:
-    say(f"{results['backbone']} at {results['image_size']} px, one frame at a time, on {results['hardware']}")
+    say(f"{results['backbone']} at {results['image_size']} px, {results['layers']} layers, on {results['hardware']}")
     keys = [
         "engine",
         "precision",
@@ -176,6 +185,7 @@ def _show_benchmark(results: dict[str, Any]) -> None:
         "p50_ms",
         "p90_ms",
         "p99_ms",
+        "at_once_ms",
         "fps",
         "startup_s",
         "swap_ms",
@@ -184,7 +194,7 @@ def _show_benchmark(results: dict[str, Any]) -> None:
         "joules_per_frame",
     ]
     table(
-        [*keys, "prepare / engine / head ms"],
+        [*keys, "engine / host ms"],
         (
             [*(row[key] for key in keys), " / ".join(str(stage["p50_ms"]) for stage in row["stages"].values())]
             for row in results["engines"]

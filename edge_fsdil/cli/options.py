@@ -20,6 +20,7 @@ from edge_fsdil.site.folder import SiteFolder
 class EngineName(str, Enum):
     auto = "auto"
     tensorrt = "tensorrt"
+    openvino = "openvino"
     onnxruntime = "onnxruntime"
     torch = "torch"
 

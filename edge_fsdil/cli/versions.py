@@ -102,9 +102,17 @@ def export(
         ExportFormat, Option(help="A TensorRT engine runs only on this kind of device.")
     ] = ExportFormat.onnx,
     view: View = None,
+    with_corrections: Annotated[
+        bool,
+        Option("--with-corrections", help="Include corrections and lone shots, each of which tells of one picture."),
+    ] = False,
+    with_text: Annotated[
+        bool, Option("--with-text", help="Include CLIP's text tower, which classifying does not need.")
+    ] = False,
 ) -> None:
     """Write a model that runs without this package, and turns and cuts pictures as the view does."""
     classifier = which.open(view, **engines.flags)
-    checked, number = classifier.export(out, format.value), classifier.status().version
+    checked = classifier.export(out, format.value, with_corrections=with_corrections, with_text=with_text)
+    number, left_out = classifier.status().version, f"It leaves out {' and '.join(checked.left_out) or 'nothing'}."
     result = {"version": number, "out": str(out), "format": format.value} | asdict(checked)
-    report(result, which.as_json, f"Exported version {number} to {out}, checked as {checked}. See its README.md.")
+    report(result, which.as_json, f"Exported version {number} to {out}, checked as {checked}. {left_out}")

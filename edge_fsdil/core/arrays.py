@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,11 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
+
+# What a frame goes through after the tower is written once, for any `xp` that has NumPy's asarray, concatenate, sum,
+# amax, amin, minimum, clip, where, exp, log, sqrt and sort: NumPy itself, PyTorch's, or a graph that is being written.
+Operations = Any
+Tensor = Any  # of those operations
 
 
 def normalize(vectors: Array) -> Array:
@@ -30,6 +36,12 @@ def squared_distances(rows: Array, others: Array) -> Array:
     """[rows, others]"""
     distances: Array = (rows**2).sum(axis=1, keepdims=True) - 2 * rows @ others.T + (others**2).sum(axis=1)
     return distances.clip(0)
+
+
+@cache
+def folding(width: int, channels: int) -> Array:
+    """[width, channels]: it adds number n to channel n modulo `channels`."""
+    return np.eye(channels, dtype=np.float32)[np.arange(width) % channels]
 
 
 def evenly(count: int, most: int) -> Array:

@@ -68,7 +68,8 @@ def write_edit(path: Path, content: bytes, stamp: object) -> None:
 def stamp_of(path: Path) -> tuple[bytes, int] | None:
     """Differs whenever a small file has been written."""
     try:
-        return path.read_bytes(), path.stat().st_mtime_ns
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (every frame comes here, and this is the quickest)
+            return file.readall(), os.fstat(file.fileno()).st_mtime_ns
     except OSError:
         return None
 

@@ -11,21 +11,29 @@ import torch
 
 from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.cameras.scene import LIGHTS, STATES, gate_picture
-from edge_fsdil.core.arrays import Array, Arrays, normalize
+from edge_fsdil.core.arrays import Array, Arrays, chunks, normalize
 from edge_fsdil.core.child import Send
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.engines import classifying
 from edge_fsdil.engines.cache import Verdict, file_checks
-from edge_fsdil.engines.interface import Reader, Recipe, batches, best_batch_size, joined
+from edge_fsdil.engines.interface import Reader, Recipe, tower_of
 from edge_fsdil.engines.learner import Learner
-from edge_fsdil.engines.pytorch import TorchEngine, TorchLearner
+from edge_fsdil.engines.pytorch import TorchLearner, TorchReader
 from edge_fsdil.engines.table import build_files, open_engines
-from edge_fsdil.model.inputs import PROMPT_LENGTH, embedding_of, pack_texts, prompt_inputs
+from edge_fsdil.head.corrections import Point
+from edge_fsdil.head.head import Head, judged
+from edge_fsdil.head.sums import Lessons, Looks, Spans
+from edge_fsdil.head.trial import tried
+from edge_fsdil.head.tuning import Tuning
+from edge_fsdil.head.vote import Linear, voted
+from edge_fsdil.model.inputs import PROMPT_LENGTH, pack_texts, prompt_inputs
 from edge_fsdil.model.loading import load_weights
-from edge_fsdil.model.readout import Outputs
+from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of
 from edge_fsdil.model.tower import Tower, Weights, make_tower, tower_shape
 
 EMBEDDINGS, POOLED, DIFFERENCES, GRADIENTS = "embeddings", "pooled patches", "differences between states", "gradients"
-PATCHES = "single patches"
+PATCHES, ANSWERS = "single patches", "answers"
+_LEAST_FOR_ANSWERS = 0.9999  # the head is in FP32 in every engine
 LEAST_COSINES = {
     "fp32": {EMBEDDINGS: 0.9999, POOLED: 0.9999, PATCHES: 0.999, DIFFERENCES: 0.999, GRADIENTS: 0.9999},
     "fp16": {EMBEDDINGS: 0.998, POOLED: 0.998, PATCHES: 0.99, DIFFERENCES: 0.995, GRADIENTS: 0.99},
@@ -38,11 +46,12 @@ Cosines = Iterator[tuple[str, Array]]
 
 def check_parity(recipe: Recipe, engines: dict[str, Any], weights: Weights) -> Verdict:
     worst: dict[str, float] = defaultdict(lambda: 1.0)
-    for tower, engine in engines.items():
-        compare = _compare_learner if recipe.has_gradients else _compare_reader
-        for what, cosines in compare(recipe, tower, engine, make_tower(recipe.backbone, weights, tower)):
+    frozen = {tower: make_tower(recipe.backbone, weights, tower) for tower in {*map(tower_of, engines)}}
+    for graph, engine in engines.items():
+        compare = _compare_learner if recipe.has_gradients else _compare_text if graph == "text" else _compare_reader
+        for what, cosines in compare(recipe, graph, engine, frozen[tower_of(graph)]):
             worst[what] = min(worst[what], float(cosines.min()))
-    least = LEAST_COSINES[recipe.choice.precision]
+    least = LEAST_COSINES[recipe.choice.precision] | {ANSWERS: _LEAST_FOR_ANSWERS}
     failures = [
         f"its {what} match PyTorch's to a cosine of {cosine:.5f}, and {least[what]} is needed"
         for what, cosine in worst.items()
@@ -51,36 +60,71 @@ def check_parity(recipe: Recipe, engines: dict[str, Any], weights: Weights) -> V
     return Verdict(f"{'; '.join(failures)}." if failures else None, dict(worst))
 
 
-def _compare_reader(recipe: Recipe, tower: str, reader: Reader, frozen: Tower) -> Cosines:
-    reference, pooled = TorchEngine(frozen), []
-    for arrays, tokens in _cases(recipe, tower):
-        inputs = arrays | prompt_inputs(tokens, frozen.shape.layers, len(tokens))
-        if tower == "image" and tokens.shape[1] == 1:
-            inputs["gates"][-1] = 0  # as when a classifier without prompts shares the batch
-        found = reader.read(inputs) if tower == "text" else _read(reader, inputs, recipe.config.image_chunk)
-        expected = reference.read(inputs)
-        yield EMBEDDINGS, _cosines(embedding_of(found), embedding_of(expected))
-        if tower == "image":
-            pooled.append(_cosines(found.pooled, expected.pooled))
-            # Novelty reads how a patch differs from the others, so what they all share is left out.
-            own = (each.patches - each.patches.mean(axis=2, keepdims=True) for each in (found, expected))
-            yield PATCHES, np.median(_cosines(*own), axis=2)
-    if tower == "image":
+def _compare_reader(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -> Cosines:
+    blocks, states = (
+        blocks_of(recipe.backbone.architecture, graph),
+        np.stack([_drawn(recipe, each, "day", 0) for each in STATES]),
+    )
+    spans, cases = spans_of(blocks), [{"image": states}]
+    if graph == PROMPTED:
+        layers, prompted = frozen.shape.layers, list(_cases(recipe, "image"))[1:]
+        cases[0] |= prompt_inputs(prompted[0][1], layers, len(states))
+        cases += [arrays | prompt_inputs(tokens, layers, len(tokens)) for arrays, tokens in prompted[1:]]
+        cases[-1]["gates"][-1] = 0  # slots that stay hidden
+    nothing, reference = Head.of_nothing(spans), TorchReader(frozen, recipe.backbone, graph)
+    (_, found, patches), (_, expected, their_patches) = (
+        _read(recipe, each, cases, nothing, spans) for each in (reader, reference)
+    )
+    for block, span in zip(blocks, spans, strict=True):
         # CLIP turns a few patches into huge scratch tokens, and the least noise can choose others. That moves one
         # cell of one picture, where a fault moves it in most.
-        yield POOLED, np.median(np.concatenate(pooled), axis=0)
-        yield from _compare_states(recipe, reader, reference)
+        cosines = _cosines(found[:, span], expected[:, span])
+        yield (EMBEDDINGS, cosines) if block.tap is None else (POOLED, np.median(cosines))
+        if block.kind != "maximum":  # two states can be closer than an engine's error, so their mean is left out
+            both = (each[: len(states), span] for each in (found, expected))
+            yield DIFFERENCES, _cosines(*((each - each.mean(axis=0)).ravel() for each in both))
+    # Novelty reads how a patch differs from the others, so what they all share is left out.
+    yield (
+        PATCHES,
+        np.median(_cosines(*(each - each.mean(axis=1, keepdims=True) for each in (patches, their_patches))), axis=1),
+    )
+
+    head = _sample_head(expected[: len(states)], their_patches[: len(states)], spans)
+    answers, found, patches = _read(recipe, reader, cases[:1], head, spans)
+    given = head.inputs(spans, patches.shape[-1]) | {"thresholds": np.ones(1)}
+    wanted = judged(np, given, found, patches, spans)
+    yield ANSWERS, _cosines(*(np.log1p(each[:, 1 : wanted.shape[1]]) for each in (answers, wanted)))
 
 
-def _compare_states(recipe: Recipe, reader: Reader, reference: Reader) -> Cosines:
-    """Two states of one scene can be closer than an engine's error. Without their mean, only what differs is left."""
-    shape = recipe.backbone.architecture.image
-    images = np.stack([_drawn(recipe, state, "day", 0) for state in STATES])
-    inputs = {"image": images, **prompt_inputs(np.zeros((0, PROMPT_LENGTH, shape.width)), shape.layers, len(images))}
-    both = _read(reader, inputs, recipe.config.image_chunk), reference.read(inputs)
-    for parts in ([embedding_of(outputs)[:, None] for outputs in both], [outputs.pooled for outputs in both]):
-        found, expected = ((part - part.mean(axis=0)).swapaxes(0, 1).reshape(part.shape[1], -1) for part in parts)
-        yield DIFFERENCES, _cosines(found, expected)  # one for the embeddings, then one for each tap
+def _read(recipe: Recipe, reader: Reader, cases: list[Arrays], head: Head, spans: Spans) -> list[Array]:
+    given, parts = head.inputs(spans, patch_channels(recipe.backbone.architecture.image.width)), []
+    for case in cases:
+        for part in chunks(len(case["image"]), recipe.batch_size):
+            inputs = {name: array[part] for name, array in case.items()}
+            inputs["thresholds"] = np.ones((len(inputs["image"]), 1), np.float32)
+            parts.append(reader.run(given | inputs, [classifying.ANSWERS, classifying.FEATURES, classifying.PATCHES]))
+    return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+
+def _sample_head(features: Array, patches: Array, spans: Spans) -> Head:
+    """Of two domains and a correction. Each picture is taught as a class, with the next one as its other view."""
+    class_ids, no_names, lessons = np.arange(len(features)), Linear.empty(1), Lessons()
+    for step in (1, 2):
+        views = np.stack([class_ids, np.roll(class_ids, step)], axis=1)
+        looks = Looks(features[views], patches[views], class_ids)
+        lessons += tried(lessons, str(step), looks, looks, no_names, spans, Tuning())[:1]
+    linear, point = (
+        voted(lessons, no_names, class_ids, spans, Tuning()),
+        Point.of("1", 0, features[[0, 0, 0, 1]], spans),
+    )
+    return Head(class_ids, linear, lessons, (point,), spans, Tuning())
+
+
+def _compare_text(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -> Cosines:
+    reference = TorchReader(frozen, recipe.backbone, graph)
+    for arrays, tokens in _cases(recipe, graph):
+        inputs = arrays | prompt_inputs(tokens, frozen.shape.layers, 1)
+        yield EMBEDDINGS, _cosines(*(each.run(inputs, ["embedding"])[0] for each in (reader, reference)))
 
 
 def _compare_learner(recipe: Recipe, tower: str, learner: Learner, frozen: Tower) -> Cosines:
@@ -122,10 +166,6 @@ def _drawn(recipe: Recipe, state: str, light: str, seed: int) -> Array:
     return prepare(gate_picture(state, light, seed, raining=True), recipe.backbone.image_size)
 
 
-def _read(reader: Reader, inputs: Arrays, most: int) -> Outputs:
-    return joined([(reader.read(part), count) for part, count in batches(inputs, most, padded=False)])
-
-
 def _cosines(found: Array, expected: Array) -> Array:
     """−1 where a value is not finite."""
     with np.errstate(invalid="ignore"):
@@ -135,12 +175,8 @@ def _cosines(found: Array, expected: Array) -> Array:
 
 def build(recipe: Recipe, weights: Weights, folder: Path) -> Verdict:
     build_files(recipe, weights, folder)
-    engines = open_engines(recipe, folder)
-    verdict = check_parity(recipe, engines, weights)
-    if verdict.failure:
-        return verdict
-    batch_size = best_batch_size(recipe, engines["image"]) if recipe.purpose == "inference" else 1
-    return msgspec.structs.replace(verdict, batch_size=batch_size, files=file_checks(folder))
+    verdict = check_parity(recipe, open_engines(msgspec.structs.replace(recipe, wanted=recipe.graphs), folder), weights)
+    return verdict if verdict.failure else msgspec.structs.replace(verdict, files=file_checks(folder))
 
 
 def verdict_of_build(recipe: Recipe, folder: Path) -> Verdict:

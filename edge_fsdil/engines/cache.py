@@ -19,10 +19,9 @@ from edge_fsdil.core.paths import engines_path
 from edge_fsdil.engines import hardware
 from edge_fsdil.engines.interface import Recipe
 from edge_fsdil.engines.table import ENGINES
-from edge_fsdil.model.readout import cell_weights, tap_depths
 
 VERDICT_FILE = "verdict.json"
-GRAPH_REVISION = 9  # raise it when the graphs or the parity check change
+GRAPH_REVISION = 10  # raise it when the graphs or the parity check change
 _RETRY_SECONDS = 24 * 3600
 _MOST_BYTES = 4 << 30
 
@@ -32,7 +31,6 @@ log = logging.getLogger(__name__)
 class Verdict(msgspec.Struct, frozen=True):
     failure: str | None
     cosines: dict[str, float] = {}  # the worst beside PyTorch, by what was compared
-    batch_size: int = 1
     files: dict[str, int] = {}  # CRC-32 by name
     next_step: str = "`edge-fsdil doctor --self-test` checks it again."
     broke_at: float | None = None  # when the build or the check ended in an error, which may pass
@@ -47,10 +45,14 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 def folder_of(recipe: Recipe) -> Path:
-    backbone, choice, shape = recipe.backbone, recipe.choice, recipe.backbone.architecture.image
-    key = [GRAPH_REVISION, backbone.sha256, backbone.image_size, *ENGINES[choice.engine].cache_key(recipe)]
-    if not recipe.has_gradients:
-        key += [tap_depths(shape.layers), cell_weights(backbone.image_size // shape.patch_size).round(4).tolist()]
+    backbone, choice = recipe.backbone, recipe.choice
+    key = [
+        GRAPH_REVISION,
+        backbone.sha256,
+        backbone.image_size,
+        recipe.graphs,
+        *ENGINES[choice.engine].cache_key(recipe),
+    ]
     if choice.device == "cuda":
         key += [hardware.gpu(), hardware.l4t_release(), recipe.config.image_chunk]
     else:

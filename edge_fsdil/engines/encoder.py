@@ -1,20 +1,29 @@
 """One open inference engine, shared by every classifier with that backbone, size and engine choice."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
-from edge_fsdil.core.arrays import Array, Arrays
+import msgspec
+import numpy as np
+
+from edge_fsdil.core.arrays import Array, Arrays, chunks
 from edge_fsdil.engines.cache import Verdict
+from edge_fsdil.engines.classifying import ANSWERS, FEATURES, PATCHES
 from edge_fsdil.engines.device_config import load_device_config
-from edge_fsdil.engines.interface import REFERENCE, Reader, Recipe, batches, joined
+from edge_fsdil.engines.interface import REFERENCE, Reader, Recipe
 from edge_fsdil.engines.selection import Towers, open_checked, select
+from edge_fsdil.head.head import Head, Judged
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.inputs import embedding_of
-from edge_fsdil.model.readout import Outputs
+from edge_fsdil.model.inputs import Prompts, prompt_inputs
+from edge_fsdil.model.readout import CLASSIFYING, PROMPTED, WHOLE, blocks_of, look_width, patch_channels, spans_of
+
+_PADDING_STEP = 8
 
 
 class EngineOptions(Protocol):
@@ -41,26 +50,70 @@ class Runtime:
         return f"{self.backbone} at {self.image_size} px, {self.engine} {self.precision} on {self.device}"
 
 
+class Answered(NamedTuple):
+    judged: Judged
+    looks: Array  # short unit vectors that are alike for pictures that look alike, whatever the head
+    entropies: Array | None  # of each picture's mixture, for a pool of prompts
+
+
 class Encoder:
-    """Takes any number of pictures at once. Safe across threads."""
+    """Takes any number of images [batch, size, size, 3] at once. Safe across threads."""
 
     def __init__(self, opened: Towers[Reader]) -> None:
+        self._recipe, self._verdict, self._readers = opened.recipe, opened.verdict, dict(opened.opened)
         self.backbone, self.device_config = opened.recipe.backbone, opened.recipe.config
-        self.runtime = runtime_of(opened.recipe, opened.verdict)
-        self.batch_size = opened.verdict.batch_size  # more views at once gained nothing when the engine was checked
-        self._reader, self._is_on_gpu = opened.image, opened.recipe.choice.device == "cuda"
+        self.runtime, self.batch_size = runtime_of(opened.recipe, opened.verdict), opened.recipe.batch_size
+        self._shape = self.backbone.architecture.image
+        self._spans = {graph: spans_of(blocks_of(self.backbone.architecture, graph)) for graph in CLASSIFYING}
+        self._no_head = Head.of_nothing(self._spans[WHOLE])
+        self.busy_seconds = 0.0  # in the engine, with its copies
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
 
-    def read(self, inputs: Arrays, depth: int | None = None) -> Outputs:
-        """With a `depth` short of the last layer, the tower stops at that tap and gives no embedding."""
-        parts = []
-        for part, count in batches(inputs, self.batch_size, padded=self._is_on_gpu):
-            with self._turn():
-                parts.append((self._reader.read(part, depth), count))
-        return joined(parts)
+    def answer(self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float]) -> Answered:
+        """With an `unknown_threshold` for each image."""
+        (answers,), entropies = self._run(graph, prompts, head, images, thresholds, [ANSWERS])
+        return Answered(head.unpacked(answers), answers[:, -look_width(self._shape.width) :], entropies)
 
-    def embed(self, inputs: Arrays) -> Array:
-        return embedding_of(self.read(inputs))
+    def see(self, prompts: Prompts, images: Array) -> tuple[Array, Array]:
+        """The features of every block, and the patches."""
+        graph, thresholds = PROMPTED if prompts.tokens.size else WHOLE, [1.0] * len(images)
+        (features, patches), _ = self._run(graph, prompts, self._no_head, images, thresholds, [FEATURES, PATCHES])
+        return features, patches
+
+    def _run(
+        self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float], outputs: list[str]
+    ) -> tuple[list[Array], Array | None]:
+        mixed, entropies, parts = None, None, []
+        if prompts.keys is not None:
+            mixed, entropies = prompts.mixed(self.see(Prompts.none(self._shape), images)[0][:, self._spans[WHOLE][-1]])
+        given = head.inputs(self._spans[graph], patch_channels(self._shape.width))
+        for part in chunks(len(images), self.batch_size):
+            count = part.stop - part.start
+            rows = part if (total := self._padded(count)) == count else part.start + np.arange(total) % count
+            own = tuple(thresholds[part]) + (1.0,) * (total - count)
+            inputs, layers = given | {"image": images[rows], "thresholds": _column(own)}, self._shape.layers
+            if mixed is not None:
+                inputs |= prompt_inputs(mixed[rows], layers, total)
+            elif graph == PROMPTED:
+                inputs |= _repeated(prompts, layers, total)
+            with self._turn():
+                reader, started = self._reader(graph), time.perf_counter()
+                found = reader.run(inputs, outputs)
+                self.busy_seconds += time.perf_counter() - started
+            parts.append([each[:count] for each in found])
+        return parts[0] if len(parts) == 1 else [np.concatenate(each) for each in zip(*parts, strict=True)], entropies
+
+    def _padded(self, count: int) -> int:
+        """A GPU's engine is set up anew for each shape that it meets, so it is given few."""
+        if self.runtime.device == "cpu":
+            return count
+        return min(1 << (count - 1).bit_length(), count + -count % _PADDING_STEP, self.batch_size)
+
+    def _reader(self, graph: str) -> Reader:
+        """Each takes memory of its own, and most processes need only one."""
+        if graph not in self._readers:
+            self._readers |= open_checked(msgspec.structs.replace(self._recipe, wanted=(graph,)), self._verdict).opened
+        return self._readers[graph]
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -73,22 +126,33 @@ class Encoder:
             self._lock.release()
 
 
+# An engine knows by these arrays' identity that it has them already.
+@lru_cache(maxsize=64)
+def _column(thresholds: tuple[float, ...]) -> Array:
+    return np.array(thresholds, np.float32)[:, None]
+
+
+@lru_cache(maxsize=8)
+def _repeated(prompts: Prompts, layers: int, batch: int) -> Arrays:
+    return prompt_inputs(prompts.tokens, layers, batch)
+
+
 _open: WeakValueDictionary[tuple[object, ...], Encoder] = WeakValueDictionary()
 _opening = threading.Lock()
 
 
-def shared_encoder(backbone: Backbone, config: EngineOptions) -> Encoder:
-    """It stays open for as long as anything holds it."""
+def shared_encoder(backbone: Backbone, config: EngineOptions, graph: str = WHOLE) -> Encoder:
+    """It stays open for as long as anything holds it. `graph` is the one that is needed first."""
     choice = load_device_config(config.device_config), config.engine, config.precision
     key = backbone.sha256, backbone.image_size, *choice
     with _opening:
-        tower = _open[key] = _open.get(key) or Encoder(select(backbone, "inference", *choice))
+        tower = _open[key] = _open.get(key) or Encoder(select(backbone, "inference", *choice, (graph,)))
     return tower
 
 
 def reference_encoder(backbone: Backbone, device_config: str | None = None) -> Encoder:
     """FP32 PyTorch on the CPU, which engines are checked against. It needs no build."""
-    recipe = Recipe(backbone, REFERENCE, "inference", load_device_config(device_config))
+    recipe = Recipe(backbone, REFERENCE, "inference", load_device_config(device_config), (WHOLE,))
     return Encoder(open_checked(recipe, Verdict(None)))
 
 

@@ -1,6 +1,7 @@
 """What this machine is, found without importing PyTorch."""
 
 import ctypes
+import math
 import os
 import platform
 import re
@@ -47,7 +48,14 @@ def cpu_name() -> str:
 
 
 def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use: by its affinity, its container's or unit's share, and OMP_NUM_THREADS."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    own = Path("".join(re.findall(r"^0::/(.*)", system_file("proc/self/cgroup"), re.MULTILINE)))
+    shares = [system_file(f"sys/fs/cgroup/{group}/cpu.max") for group in (own, *own.parents)]
+    shares.append(" ".join(system_file(f"sys/fs/cgroup/cpu/cpu.cfs_{part}_us") for part in ("quota", "period")))
+    shares.append(f"{os.environ.get('OMP_NUM_THREADS', '').partition(',')[0].strip()} 1")
+    limits = filter(None, (re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", share) for share in shares))
+    return min([cores, *(math.ceil(int(limit[1]) / int(limit[2])) for limit in limits)])
 
 
 def cpu_has_bf16() -> bool:

@@ -150,7 +150,7 @@ class TensorRtLearner(_GraphLearner):
 
     def _run(self, plan: int, inputs: Inputs, kept: Shapes, name: str, result: Tensor) -> Shapes:
         stream, shapes = self._plans.stream, {key: tuple(tensor.shape) for key, tensor in inputs.items()}
-        ready = self._plans.bound(range(plan, plan + 1), kept | shapes)
+        ready = self._plans.bound(plan, kept | shapes)
         for key, tensor in inputs.items():
             stream.copy(ready.buffers[key].device, tensor.data_ptr(), tensor.nbytes)
         ready.launch()

@@ -48,6 +48,7 @@ def probe(order: str, send: Send) -> None:
 
 def _imported(name: str) -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # else importing OpenVINO reports it
     try:
         with uninterrupted():
             return importlib.import_module(name)

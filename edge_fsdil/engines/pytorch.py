@@ -1,61 +1,93 @@
 """PyTorch: the tower itself, with autograd behind the two learning calls, and CUDA graphs on a GPU."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from edge_fsdil.core.arrays import Arrays
+from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.engines.interface import Reader, Recipe, stages_at_taps, without_idle_slots
+from edge_fsdil.engines.classifying import outputs_of
+from edge_fsdil.engines.interface import Reader, Recipe, tower_of
 from edge_fsdil.engines.learner import Learner
+from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.loading import load_weights
+from edge_fsdil.model.readout import PROMPTED, blocks_of
 from edge_fsdil.model.tower import DTYPES, ImageTower, Inputs, Tower, make_tower
 
-_KEPT_READINGS, _KEPT_LEARNINGS = 16, 4  # CUDA graphs; one for learning holds all of its activations
+_KEPT_READINGS, _KEPT_LEARNINGS = 32, 4  # CUDA graphs; one for learning holds all of its activations
 _WARMUP_RUNS = 2
 
 Forward = Callable[[Inputs], Inputs]
 
 log = logging.getLogger(__name__)
+_towers: WeakValueDictionary[Hashable, Tower] = WeakValueDictionary()  # a tower's graphs share its weights
 
 
-def open_reader(recipe: Recipe, folder: Path, tower: str) -> Reader:
-    return TorchEngine(_open_tower(recipe, tower))
+def open_reader(recipe: Recipe, folder: Path, graph: str) -> Reader:
+    return TorchReader(_open_tower(recipe, tower_of(graph)), recipe.backbone, graph)
 
 
 def open_learner(recipe: Recipe, folder: Path, tower: str) -> Learner:
     return TorchLearner(_open_tower(recipe, tower))
 
 
-def _open_tower(recipe: Recipe, tower: str) -> Tower:
-    choice = recipe.choice
+def _open_tower(recipe: Recipe, name: str) -> Tower:
+    backbone, choice = recipe.backbone, recipe.choice
     if choice.device == "cuda" and not torch.cuda.is_available():
         raise EdgeFsdilError(f"PyTorch {torch.__version__} cannot use this GPU.", "Run `edge-fsdil doctor`.")
-    torch.set_num_threads(recipe.config.thread_count)
-    return make_tower(recipe.backbone, load_weights(recipe.backbone), tower, choice.device, DTYPES[choice.precision])
+    torch.set_num_threads(recipe.config.thread_count if choice.device == "cpu" else 1)  # more would only spin
+    if (tower := _towers.get(key := (backbone, choice, name))) is None:
+        tower = make_tower(backbone, load_weights(backbone), name, choice.device, DTYPES[choice.precision])
+    return _towers.setdefault(key, tower)
 
 
-class TorchEngine(Reader):
-    def __init__(self, tower: Tower) -> None:
-        super().__init__(stages_at_taps(tower.shape.layers))
-        self.tower, self._passes = tower, _Passes(tower.device, _KEPT_READINGS)
+class _Operations:
+    """PyTorch's own, under NumPy's names."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self._constants = device, dict[int, tuple[Array, Tensor]]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def asarray(self, array: Array) -> Tensor:
+        """Once for each array, since a CUDA graph cannot record that copy."""
+        if id(array) not in self._constants:
+            self._constants[id(array)] = array, torch.tensor(array, device=self._device)
+        return self._constants[id(array)][1]
+
+    def sort(self, x: Tensor) -> Tensor:
+        return x.sort().values
+
+
+class TorchReader(Reader):
+    def __init__(self, tower: Tower, backbone: Backbone, graph: str) -> None:
+        super().__init__()
+        self._tower, self._backbone, self._graph, self._xp = tower, backbone, graph, _Operations(tower.device)
+        self._passes, self._inputs = _Passes(tower.device, _KEPT_READINGS, makes_room=True), Inputs()
 
     @torch.no_grad()
-    def _run(self, inputs: Arrays, stages: int) -> Arrays:
-        inputs = without_idle_slots(inputs)
-        depth, hides_slots = list(self._stages.values())[stages - 1].stop, not inputs["gates"][:, 0].all()
-        tensors = {name: torch.tensor(array) for name, array in inputs.items()}
-        done = self._passes.run(partial(self._forward, depth, hides_slots), (depth, hides_slots), tensors)
-        return {name: tensor.cpu().numpy() for name, tensor in done.outputs.items()}
+    def _run(self, changed: Arrays, outputs: Sequence[str]) -> list[Array]:
+        self._inputs |= {name: torch.from_numpy(np.require(each, None, ["C", "W"])) for name, each in changed.items()}
+        done = self._passes.run(self._forward, None, self._inputs)
+        return [done.outputs[name].to("cpu", copy=True).numpy() for name in outputs]
 
-    def _forward(self, depth: int, hides_slots: bool, inputs: Inputs) -> Inputs:
-        if isinstance(self.tower, ImageTower):
-            return self.tower.read(inputs, depth, hides_slots)
-        return {"embedding": self.tower(inputs, hides_slots)}
+    def _forward(self, inputs: Inputs) -> Inputs:
+        tower, has_slots = self._tower, self._graph == PROMPTED
+        if not isinstance(tower, ImageTower):
+            return {"embedding": tower(inputs)}
+        if not has_slots:
+            none = inputs["bias"].new_empty(len(inputs["image"]), tower.shape.layers, 0, tower.shape.width)
+            inputs = inputs | {"prompts": none, "gates": none[..., 0]}
+        depth = blocks_of(self._backbone.architecture, self._graph)[-1].depth
+        return outputs_of(self._xp, self._backbone, self._graph, inputs, *tower.tapped(inputs, depth, has_slots))
 
 
 class TorchLearner(Learner):
@@ -91,7 +123,8 @@ class _RecordedPass(_Pass):
     """The same as CUDA graphs. `inputs` become their buffers, and each replay overwrites `outputs`."""
 
     def __init__(self, forward: Forward, inputs: Inputs) -> None:
-        has_gradients, stream = inputs["prompts"].requires_grad, torch.cuda.Stream()
+        has_gradients, stream = any(tensor.requires_grad for tensor in inputs.values()), torch.cuda.Stream()
+        self._sources: Inputs = {}
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(_WARMUP_RUNS):
@@ -111,7 +144,9 @@ class _RecordedPass(_Pass):
 
     def replay(self, inputs: Inputs) -> None:
         for name, tensor in inputs.items():
-            self.inputs[name].data.copy_(tensor.detach())
+            if tensor is not self._sources.get(name):
+                self.inputs[name].data.copy_(tensor.detach())
+        self._sources = dict(inputs)
         self._forward.replay()
 
     def gradient(self, cotangent: Tensor) -> Tensor:
@@ -121,15 +156,18 @@ class _RecordedPass(_Pass):
 
 
 class _Passes:
-    """On a GPU, a ViT at these batch sizes waits on kernel launches, so the first few shapes are recorded."""
+    """On a GPU, a ViT at these batch sizes waits on kernel launches, so its shapes are recorded."""
 
-    def __init__(self, device: str, most_recorded: int) -> None:
-        self._device, self._room = device, most_recorded if device == "cuda" else 0
+    def __init__(self, device: str, most_recorded: int, makes_room: bool = False) -> None:
+        """With `makes_room`, a new shape takes the place of the oldest. Without, it is not recorded."""
+        self._device, self._room, self._makes_room = device, most_recorded if device == "cuda" else 0, makes_room
         self._recorded: dict[Hashable, _RecordedPass] = {}
 
     def run(self, forward: Forward, variant: Hashable, inputs: Inputs) -> _Pass:
         """`variant` tells apart the functions that are given as `forward`."""
-        key = variant, frozenset((name, tensor.shape) for name, tensor in inputs.items())
+        key = variant, tuple((name, tensor.shape) for name, tensor in inputs.items())
+        if key not in self._recorded and self._makes_room and len(self._recorded) == self._room > 0:
+            del self._recorded[next(iter(self._recorded))]
         if key not in self._recorded and len(self._recorded) < self._room:
             try:
                 self._recorded[key] = _RecordedPass(forward, self._on_device(inputs, copy=True))

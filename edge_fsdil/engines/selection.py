@@ -22,21 +22,31 @@ log = logging.getLogger(__name__)
 class Towers(Generic[Engine]):
     recipe: Recipe
     verdict: Verdict
-    image: Engine
-    text: Engine | None
+    opened: dict[str, Engine]  # by graph
+
+    @property
+    def image(self) -> Engine:
+        return self.opened["image"]
+
+    @property
+    def text(self) -> Engine | None:
+        return self.opened.get("text")
 
 
 def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", precision: str = "auto") -> list[Choice]:
     """A named precision comes with FP32 behind it, to step down to; a named engine is never replaced."""
     has_gpu = config.device == "cuda" and hardware.gpu() is not None
-    if (purpose, precision) == ("learning", "int8"):
-        precision = "auto"
+    if purpose == "learning":  # INT8 ruins gradients
+        precision, engine = (
+            precision.replace("int8", "auto"),
+            engine if ENGINES.get(engine, ENGINES["torch"]).learner else "auto",
+        )
     possible = [
         choice
         for choice in CHOICES
         if engine in ("auto", choice.engine)
         and (has_gpu or choice.device == "cpu")
-        and not (purpose == "learning" and choice.precision == "int8")  # it ruins gradients
+        and not (purpose == "learning" and choice.precision == "int8")
     ]
     if precision == "auto":
         chosen = [choice for choice in possible if _suits(choice, config)]
@@ -51,7 +61,8 @@ def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", pre
         raise EdgeFsdilError(
             f"--engine {engine} with --precision {precision} cannot run "
             f"{'on this GPU' if has_gpu else 'without a GPU'}.",
-            "Leave both on auto: tensorrt and fp16 need a GPU, int8 is onnxruntime's, and bf16 is torch's.",
+            "Leave both on auto. Only a GPU has tensorrt and fp16, and only a CPU int8. "
+            "bf16 is torch's, and openvino has only int8.",
         )
     if purpose == "learning":
         chosen.sort(key=lambda choice: (choice.device == "cpu", ENGINES[choice.engine].learning_rank))
@@ -65,7 +76,12 @@ def _suits(choice: Choice, config: DeviceConfig) -> bool:
 
 
 def select(
-    backbone: Backbone, purpose: Purpose, config: DeviceConfig, engine: str = "auto", precision: str = "auto"
+    backbone: Backbone,
+    purpose: Purpose,
+    config: DeviceConfig,
+    engine: str = "auto",
+    precision: str = "auto",
+    wanted: tuple[str, ...] = (),
 ) -> Towers[Any]:
     """The first candidate that passes its check. The ones behind it are never built."""
     if purpose == "inference" and config.device == "cuda" and hardware.board() and hardware.gpu() is None:
@@ -76,7 +92,7 @@ def select(
     failures: dict[str, EdgeFsdilError] = {}  # by what is not used
     lacks_weights = False
     for choice in candidates(purpose, config, engine, precision):
-        recipe, unusable = Recipe(backbone, choice, purpose, config), f"{choice.engine} on {choice.device}"
+        recipe, unusable = Recipe(backbone, choice, purpose, config, wanted), f"{choice.engine} on {choice.device}"
         if unusable in failures:
             continue
         try:
@@ -119,7 +135,7 @@ def open_checked(recipe: Recipe, verdict: Verdict) -> Towers[Any]:
         log.warning("The cached %s engine does not load: %s", recipe.choice, error.cause)
         verdict = passing_verdict(recipe, rebuild=True)
         engines = _open(recipe)
-    return Towers(recipe, verdict, engines["image"], engines.get("text"))
+    return Towers(recipe, verdict, engines)
 
 
 def _open(recipe: Recipe) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import pkgutil
+import platform
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +20,12 @@ class EngineRow:
     """`build`, `reader` and `learner` are "module:name" in this package, and are imported only when they are used."""
 
     precisions: Mapping[str, tuple[str, ...]]  # by device, quickest first
-    learning_rank: int  # on one device, the lowest learns; for inference, the rows' own order decides
     require: Callable[[Choice], object]  # raises if a library is missing
     cache_key: Callable[[Recipe], list[object]]  # what a build depends on, beside the backbone and the hardware
     build: str | None  # (recipe, weights, folder)
-    reader: str  # (recipe, folder, tower) -> Reader
-    learner: str  # (recipe, folder, tower) -> Learner
+    reader: str  # (recipe, folder, graph) -> Reader
+    learner: str = ""  # (recipe, folder, tower) -> Learner; nothing learns in INT8
+    learning_rank: int = 0  # on one device, the lowest learns; for inference, the rows' own order decides
 
 
 def _torch_release() -> str:
@@ -47,12 +49,19 @@ ENGINES = {
         reader="tensorrt_runtime:TensorRtReader",
         learner="learner:TensorRtLearner",
     ),
+    "openvino": EngineRow(
+        precisions={"cpu": ("int8",)} if (sys.platform, platform.machine()) == ("linux", "x86_64") else {},
+        require=lambda choice: load_library("openvino"),
+        cache_key=lambda recipe: [load_library("openvino").__version__],
+        build="onnx_files:write_graphs",
+        reader="openvino:OpenVinoReader",
+    ),
     "onnxruntime": EngineRow(
         precisions={"cuda": ("fp16", "fp32"), "cpu": ("int8", "fp32")},
         learning_rank=2,
         require=require_provider,
         cache_key=lambda recipe: [load_library("onnxruntime").__version__],
-        build="onnx_runtime:write_graphs",
+        build="onnx_files:write_graphs",
         reader="onnx_runtime:OnnxRuntimeReader",
         learner="learner:OnnxRuntimeLearner",
     ),
@@ -82,10 +91,10 @@ def build_files(recipe: Recipe, weights: Any, folder: Path) -> None:
 
 
 def open_engines(recipe: Recipe, folder: Path) -> dict[str, Any]:
-    """By tower: a `Learner` if the recipe is for learning, and otherwise a `Reader`."""
+    """By graph: a `Learner` if the recipe is for learning, and otherwise a `Reader`."""
     row = ENGINES[recipe.choice.engine]
     opener = _imported(row.learner if recipe.has_gradients else row.reader)
-    return {tower: opener(recipe, folder, tower) for tower in recipe.towers}
+    return {graph: opener(recipe, folder, graph) for graph in recipe.wanted or recipe.graphs}
 
 
 def _imported(target: str) -> Any:

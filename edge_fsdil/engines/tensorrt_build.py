@@ -7,15 +7,16 @@ import onnx
 
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import write_atomically
-from edge_fsdil.core.limits import MAX_PROMPT_SLOTS
+from edge_fsdil.core.limits import MAX_CLASSES, MAX_CORRECTIONS, MAX_PROMPT_SLOTS
 from edge_fsdil.engines.interface import Recipe
 from edge_fsdil.engines.libraries import load_library
-from edge_fsdil.engines.onnx_runtime import write_graphs
+from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.tensorrt_runtime import refusal, shared_logger
 from edge_fsdil.model.inputs import PROMPT_LENGTH
 from edge_fsdil.model.tower import Weights
 
 _STRONG_TYPING_SINCE = (10, 12)
+_MOST_ROWS, _MOST_DOMAINS = 8192, 64  # a head has a row for each class in each domain
 
 Range = tuple[int, int, int]  # least, usual, most
 
@@ -88,22 +89,34 @@ def _ranges(recipe: Recipe, is_text: bool) -> dict[str, Range]:
     def shifted(extent: Range, by: int) -> Range:
         return extent[0] + by, extent[1] + by, extent[2] + by
 
-    chunk, most_tokens = recipe.config.image_chunk, recipe.config.text_chunk_tokens
+    chunk, most_tokens = recipe.batch_size, recipe.config.text_chunk_tokens
     tokens, slots = (2, 32, most_tokens), (1, PROMPT_LENGTH, MAX_PROMPT_SLOTS)
     return {
         "batch": (1, min(4, chunk) if recipe.has_gradients else 1, chunk),
         "losses": (1, 2, 2),
         "slots": slots,
         "tokens": tokens,
-        "classes": (1, 10, most_tokens),
+        "texts": (1, 10, most_tokens),
+        "classes": (1, 3, MAX_CLASSES),
+        "domains": (1, 2, _MOST_DOMAINS),
+        "rows": (1, 6, _MOST_ROWS),
+        "means": (1, 6, _MOST_ROWS),
+        "points": (1, 1, MAX_CORRECTIONS),
         "sequence": shifted(tokens, PROMPT_LENGTH) if is_text else shifted(slots, recipe.backbone.image_tokens),
     }
 
 
 def _keep_in_fp32(trt: Any, network: Any) -> None:
-    """Normalisation and the residual stream overflow in FP16. The graph marks their nodes by name."""
+    """Normalisation and the residual stream overflow in FP16, and the head needs its digits. Names mark them."""
     kinds = trt.LayerType
-    arithmetic = (kinds.NORMALIZATION, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY, kinds.MATRIX_MULTIPLY)
+    arithmetic = {
+        kinds.NORMALIZATION,
+        kinds.ELEMENTWISE,
+        kinds.REDUCE,
+        kinds.UNARY,
+        kinds.MATRIX_MULTIPLY,
+        kinds.SELECT,
+    }
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.name.startswith("full_") and layer.type in arithmetic and layer.get_output(0).dtype == trt.float32:
             layer.precision = trt.float32

@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.engines.interface import Reader, Recipe, is_result
+from edge_fsdil.engines.interface import Reader, Recipe
 from edge_fsdil.engines.libraries import load_library
 
 _errors: deque[str] = deque(maxlen=3)
@@ -109,28 +109,35 @@ class Stream:
 Shapes = dict[str, tuple[int, ...]]
 
 _DTYPES = {"FLOAT": np.float32, "HALF": np.float16, "INT32": np.int32, "UINT8": np.uint8}
-_KEPT_PASSES = 16
+_KEPT_PASSES = 32
 
 
 class TensorRtReader(Reader):
-    def __init__(self, recipe: Recipe, folder: Path, tower: str) -> None:
-        super().__init__(recipe.stages(tower))
-        self._plans = Plans([folder / f"{name}.engine" for name in self._stages], from_host=True)
+    def __init__(self, recipe: Recipe, folder: Path, graph: str) -> None:
+        super().__init__()
+        self._plans, self._inputs = Plans([folder / f"{graph}.engine"], from_host=True), Arrays()
 
-    def _run(self, inputs: Arrays, stages: int) -> Arrays:
-        ready = self._plans.bound(range(stages), {name: array.shape for name, array in inputs.items()})
-        for name, array in inputs.items():
-            ready.uploads[name][...] = array
+    def _run(self, changed: Arrays, outputs: Sequence[str]) -> list[Array]:
+        self._inputs |= changed
+        ready, stream = (
+            self._plans.bound(0, {name: array.shape for name, array in self._inputs.items()}),
+            self._plans.stream,
+        )
+        for name, array in changed.items():  # only these can have outgrown their buffers
+            ready.on_host[name][...] = array
+            stream.copy(ready.buffers[name].device, ready.buffers[name].host, array.nbytes)
         ready.launch()
-        self._plans.stream.wait()
-        return {name: array.copy() for name, array in ready.downloads.items()}
+        for name in outputs:
+            stream.copy(ready.buffers[name].host, ready.buffers[name].device, ready.on_host[name].nbytes)
+        stream.wait()
+        return [ready.on_host[name].copy() for name in outputs]
 
 
 class Plans:
-    """Engines that run in turn on one stream. They share their scratch memory, and tensors of one name a buffer."""
+    """Engines that run on one stream. They share their scratch memory, and tensors of one name a buffer."""
 
     def __init__(self, paths: list[Path], from_host: bool = False) -> None:
-        """With `from_host`, a pass copies its inputs from pinned memory, and its results back."""
+        """With `from_host`, every buffer has a pinned twin."""
         self._trt = trt = load_library("tensorrt")
         self.stream, self._from_host = Stream(), from_host
         self._runtime = trt.Runtime(shared_logger(trt))
@@ -141,57 +148,50 @@ class Plans:
         self._buffers: dict[str, Buffer] = {}
         self._passes: dict[object, Pass] = {}
 
-    def bound(self, plans: range, shapes: Shapes) -> "Pass":
-        """Those engines, set up for inputs of these shapes. Coming back to recent shapes costs nothing."""
-        key = plans, frozenset(shapes.items())
-        ready = self._passes.pop(key, None) or self._bind(self._engines[plans.start : plans.stop], shapes)
+    def bound(self, plan: int, shapes: Shapes) -> "Pass":
+        """That engine, set up for inputs of these shapes. Coming back to recent shapes costs nothing."""
+        key = plan, frozenset(shapes.items())
+        ready = self._passes.pop(key, None) or self._bind(self._engines[plan], shapes)
         self._passes[key] = ready
         if len(self._passes) > _KEPT_PASSES:
             del self._passes[next(iter(self._passes))]
         return ready
 
-    def _bind(self, engines: Iterable[Any], given: Shapes) -> "Pass":
-        ready, trt = Pass(self.stream, dict(given)), self._trt
-        for engine in engines:
-            # A CUDA graph is valid only while its context's shapes stay, so each pass has contexts of its own.
-            context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-            _require(context is not None, "make a context")
-            context.set_device_memory(self._scratch.device, self._scratch.size)
-            names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-            outputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
-            for name in names:
-                if name not in outputs:
-                    shape = ready.shapes[name]
-                    _require(context.set_input_shape(name, shape), f"take {name} of shape {shape}")
-            ready.shapes |= {name: tuple(context.get_tensor_shape(name)) for name in outputs}
-            for name in names:
-                shape, dtype = ready.shapes[name], np.dtype(_DTYPES[engine.get_tensor_dtype(name).name])
-                is_pinned = self._from_host and (name in given or is_result(name))
-                buffer = ready.buffers[name] = self._buffer(name, math.prod(shape) * dtype.itemsize, is_pinned)
-                _require(context.set_tensor_address(name, buffer.device), f"bind {name}")
-                if is_pinned:
-                    (ready.uploads if name in given else ready.downloads)[name] = buffer.view(shape, dtype)
-            ready.contexts.append(context)
+    def _bind(self, engine: Any, given: Shapes) -> "Pass":
+        # A CUDA graph is valid only while its context's shapes stay, so each pass has a context of its own.
+        context = engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        _require(context is not None, "make a context")
+        context.set_device_memory(self._scratch.device, self._scratch.size)
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        outputs = [name for name in names if engine.get_tensor_mode(name) == self._trt.TensorIOMode.OUTPUT]
+        for name in (name for name in names if name not in outputs):
+            if not context.set_input_shape(name, given[name]):
+                raise refusal(f"take {name} of shape {given[name]}", "For so large a classifier, use --engine torch.")
+        ready = Pass(self.stream, context, given | {name: tuple(context.get_tensor_shape(name)) for name in outputs})
+        for name in names:
+            shape, dtype = ready.shapes[name], np.dtype(_DTYPES[engine.get_tensor_dtype(name).name])
+            buffer = ready.buffers[name] = self._buffer(name, math.prod(shape) * dtype.itemsize)
+            _require(context.set_tensor_address(name, buffer.device), f"bind {name}")
+            if self._from_host:
+                ready.on_host[name] = buffer.view(shape, dtype)
         return ready
 
-    def _buffer(self, name: str, size: int, pinned: bool) -> Buffer:
+    def _buffer(self, name: str, size: int) -> Buffer:
         if name in self._buffers and self._buffers[name].size < size:
             self._passes.clear()  # they point into the one that is outgrown
             del self._buffers[name]
         if name not in self._buffers:
-            self._buffers[name] = Buffer(size, pinned)
+            self._buffers[name] = Buffer(size, self._from_host)
         return self._buffers[name]
 
 
 class Pass:
-    """Engines at one set of shapes. From its second launch on, a CUDA graph replays the copies and the kernels."""
+    """An engine at one set of shapes. From its second launch on, a CUDA graph replays the kernels."""
 
-    def __init__(self, stream: Stream, shapes: Shapes) -> None:
-        self._stream, self.shapes = stream, shapes
-        self.contexts: list[Any] = []
+    def __init__(self, stream: Stream, context: Any, shapes: Shapes) -> None:
+        self._stream, self._context, self.shapes = stream, context, shapes
         self.buffers: dict[str, Buffer] = {}
-        self.uploads: Arrays = {}
-        self.downloads: Arrays = {}
+        self.on_host: Arrays = {}
         self._launches = 0
         self._replay: Callable[[], None] | None = None
 
@@ -203,12 +203,7 @@ class Pass:
         (self._replay or self._enqueue)()
 
     def _enqueue(self) -> None:
-        for name, array in self.uploads.items():
-            self._stream.copy(self.buffers[name].device, self.buffers[name].host, array.nbytes)
-        for context in self.contexts:
-            _require(context.execute_async_v3(self._stream.handle), "run")
-        for name, array in self.downloads.items():
-            self._stream.copy(self.buffers[name].host, self.buffers[name].device, array.nbytes)
+        _require(self._context.execute_async_v3(self._stream.handle), "run")
 
 
 def _require(succeeded: bool, action: str) -> None:

@@ -4,12 +4,13 @@ Corrected pictures are the odd ones, and would blur the lessons' sums. A point i
 the distances between pictures and not much else.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor, folding
+from edge_fsdil.head.novelty import FAR
 from edge_fsdil.head.sums import Spans
 
 SKETCH_WIDTH = 31  # for each block; a prime, so that the cells of a grid do not fall on each other
@@ -43,14 +44,10 @@ class Point:
 Points = tuple[Point, ...]
 
 
-def sketch_of(features: Array, spans: Spans) -> Array:
+def sketch_of(features: Tensor, spans: Spans, xp: Operations = np) -> Tensor:
     """[…, F] → […, blocks · SKETCH_WIDTH]: in each block, feature f is added to number f modulo the width."""
-    front, sketches = features.shape[:-1], []
-    for block in (features[..., span] for span in spans):
-        groups = -(-block.shape[-1] // SKETCH_WIDTH)
-        padded = np.pad(block, [(0, 0)] * len(front) + [(0, groups * SKETCH_WIDTH - block.shape[-1])])
-        sketches.append(padded.reshape(*front, groups, SKETCH_WIDTH).sum(axis=-2))
-    return np.concatenate(sketches, axis=-1)
+    folded = [features[..., span] @ xp.asarray(folding(span.stop - span.start, SKETCH_WIDTH)) for span in spans]
+    return xp.concatenate(folded, axis=-1)
 
 
 def distinct_from(points: Points, others: Sequence[Point]) -> Points:
@@ -65,25 +62,34 @@ def uncontradicted(points: Points, shots: Array, labels: Array, spans: Spans) ->
     return tuple(point for point in points if not point.are_same(sketches[labels != point.class_id]).any())
 
 
-class Corrections:
-    def __init__(self, points: Points, means: Array, mean_ids: Array, spans: Spans) -> None:
-        """`means` [rows, F] are what the lessons taught of the classes `mean_ids`."""
-        sketches, self._means, self._spans = np.stack([each.sketch for each in points]), sketch_of(means, spans), spans
-        self._sketches, self._are_kept = np.nan_to_num(sketches), np.isfinite(sketches).astype(np.float32)
-        self._reaches, self.class_ids = (
-            np.array([each.reach for each in points]),
-            np.array([each.class_id for each in points]),
-        )
-        self._are_rivals = self.class_ids[:, None] != mean_ids
+def correction_inputs(points: Points, class_ids: Array, means: Array, mean_ids: Array, spans: Spans) -> Arrays:
+    """`means` [rows, F] are what the lessons taught of the classes `mean_ids`. No engine takes an empty list."""
+    points = points or (Point("", -1, np.zeros(len(spans) * SKETCH_WIDTH), reach=0.0),)
+    sketches = np.stack([point.sketch for point in points])
+    return {
+        "sketches": np.nan_to_num(sketches),
+        "sketched": np.isfinite(sketches),
+        "reaches": np.array([point.reach for point in points]),
+        "corrected_classes": np.array([[point.class_id] for point in points]) == class_ids,
+        "mean_sketches": sketch_of(means, spans) if len(means) else np.zeros_like(sketches[:1]),
+        "mean_classes": mean_ids[:, None] == class_ids if len(means) else np.ones((1, len(class_ids))),
+    }
 
-    def nearest(self, features: Array) -> tuple[Array, Array]:
-        """For each picture: the nearest point that reaches it, and its distance as a share of how far that point acts.
 
-        It acts within its reach, and no further than halfway to what was taught as another class.
-        """
-        sketches, points = sketch_of(features, self._spans), self._sketches
-        distances = (sketches**2 @ self._are_kept.T - 2 * sketches @ points.T + (points**2).sum(axis=1)).clip(0)
-        nearest = np.where(distances < self._reaches, distances, np.inf).argmin(axis=1)
-        taught = np.einsum("nms,ns->nm", np.square(sketches[:, None] - self._means), self._are_kept[nearest])
-        limits = np.minimum(self._reaches[nearest], taught.min(axis=1, where=self._are_rivals[nearest], initial=np.inf))
-        return nearest, distances[np.arange(len(nearest)), nearest] / (limits + 1e-9)
+def nearest_correction(xp: Operations, given: Mapping[str, Tensor], sketches: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the nearest point that reaches each picture: its class [pictures, classes], and its distance [pictures, 1].
+
+    That is a share of how far it acts: within its reach, and at most halfway to what was taught as another class.
+    """
+    points, sketched, means = given["sketches"], given["sketched"], given["mean_sketches"]
+    distances = (sketches * sketches) @ sketched.T - 2 * sketches @ points.T + xp.sum(points * points, axis=1)
+    distances = xp.where(xp.clip(distances, 0.0, FAR) < given["reaches"], distances, FAR)
+    least = xp.amin(distances, axis=1, keepdims=True)
+    chosen = xp.where(distances <= least, 1.0, 0.0)
+    chosen = chosen / xp.sum(chosen, axis=1, keepdims=True)
+    classes, seen = chosen @ given["corrected_classes"], chosen @ sketched
+    own = sketches * seen
+    taught = xp.sum(own * sketches, axis=1, keepdims=True) - 2 * own @ means.T + seen @ (means * means).T
+    rival = xp.amin(taught + FAR * classes @ given["mean_classes"].T, axis=1, keepdims=True)
+    limit = xp.minimum(chosen @ given["reaches"][:, None], rival)
+    return classes, xp.clip(least, 0.0, FAR) / xp.clip(limit, 1e-9, FAR)

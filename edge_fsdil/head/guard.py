@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.head.sums import Lessons, Spans, Sums, by_domain, per_block, pooled, shares_of, taught_ids, widths_of
+from edge_fsdil.head.sums import Lessons, Spans, Sums, by_domain, means_of, per_block, shares_of, taught_ids, widths_of
 from edge_fsdil.head.vote import Linear
 
 _DRAWS, _NUDGE = 128, 0.1
@@ -55,8 +55,8 @@ def _answers(solved: Solved, count: int, draws: list[Array], spans: Spans) -> It
     nudged = tuple(_nudged(lesson, spans, random) for lesson in lessons)
     head, swayed = (solved.head_of(own + solved.lessons[count:]) for own in (lessons, nudged))
     for own, moved, deviations in zip(by_domain(lessons).values(), by_domain(nudged).values(), draws, strict=True):
-        means, offsets = pooled(own, taught_ids(own))[1], head.rows(deviations) - head.bias
-        nudges = pooled(moved, taught_ids(own))[1] - means
+        means, offsets = means_of(own), head.rows(deviations) - head.bias
+        nudges = means_of(moved) - means
         flattery = (swayed.rows(nudges) - swayed.bias - head.rows(nudges) + head.bias) * _FLATTERY / _NUDGE**2
         yield np.stack([head.class_ids[(centre + offsets).argmax(axis=1)] for centre in head.rows(means) - flattery])
 

@@ -1,22 +1,50 @@
-"""From a picture's features to its probabilities, its novelty, and whether it gets a label."""
+"""From a picture's features to its probabilities, its novelty, and whether it gets a label.
 
-from collections.abc import Sequence
+`judged` is the one place where that is decided. Every engine and the export run it as the end of their graph.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array
-from edge_fsdil.head.corrections import Corrections, Points
-from edge_fsdil.head.novelty import gauges_of
-from edge_fsdil.head.patches import windows_of
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, pooled, taught_ids
+from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
+from edge_fsdil.head.corrections import SKETCH_WIDTH, Points, correction_inputs, nearest_correction, sketch_of
+from edge_fsdil.head.novelty import FAR, Gauge, gauge_inputs, gauges_of, novelties
+from edge_fsdil.head.sums import Lessons, Spans, by_domain, taught_ids
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear
 
 UNLIKE, TOO_CLOSE, NOT_TAUGHT = "unlike anything taught", "too close to call", "nothing taught yet"
-DOUBT_POWER = 8  # of novelty / threshold, which is the odds that the answer means nothing
+REASONS = (None, NOT_TAUGHT, UNLIKE, TOO_CLOSE)  # by their numbers in a graph's output
+_DOUBT_POWER = 8  # of novelty / threshold, which is the odds that the answer means nothing
 _CORRECTED = 0.99  # a correction's share in the probabilities near it
-_FARTHEST = 1e6  # the novelty of a picture for which the engine gave no number
+
+# What `judged` is given, all in FP32. A graph fixes the sizes of `features`, `sketch` and `channels`.
+INPUTS: dict[str, tuple[int | str, ...]] = {
+    "weight": ("rows", "features"),
+    "bias": ("rows",),
+    "row_classes": ("rows", "classes"),
+    "means": ("means", "features"),
+    "mean_lengths": ("means", "domains"),
+    "limits": ("means", 1),
+    "counted": ("domains", "features"),
+    "patch_means": ("domains", 1, "channels"),
+    "whitenings": ("domains", "channels", "channels"),
+    "mean_shares": ("domains",),
+    "worst_shares": ("domains", 1),
+    "usuals": ("domains",),
+    "sketches": ("points", "sketch"),
+    "sketched": ("points", "sketch"),
+    "reaches": ("points",),
+    "corrected_classes": ("points", "classes"),
+    "mean_sketches": ("means", "sketch"),
+    "mean_classes": ("means", "classes"),
+    "least_lead": (1,),
+    "chance": (1,),
+    "is_untaught": (1,),
+    "thresholds": ("batch", 1),
+}
 
 
 class Judged(NamedTuple):
@@ -25,49 +53,109 @@ class Judged(NamedTuple):
     reasons: list[str | None]  # why each picture is unknown, or None if it has a label
 
 
+def judged(xp: Operations, given: Mapping[str, Tensor], features: Tensor, patches: Tensor, spans: Spans) -> Tensor:
+    """[pictures, 2 + classes]: the number of the reason, the novelty, and the probabilities."""
+    is_number = xp.sum(features * features, axis=1, keepdims=True) < FAR  # an engine in 16 bits can overflow
+    features, novelty = xp.where(is_number, features, 0.0), novelties(xp, given, features, patches)
+    novelty = xp.where(is_number, xp.amin(novelty, axis=1, keepdims=True), FAR)
+
+    logits = features @ given["weight"].T + given["bias"]
+    odds = xp.exp(logits - xp.amax(logits, axis=1, keepdims=True)) @ given["row_classes"]
+    probabilities = odds / xp.sum(odds, axis=1, keepdims=True)
+
+    label, distance = nearest_correction(xp, given, sketch_of(features, spans, xp))
+    probabilities = xp.where(distance < 1, probabilities + _CORRECTED * (label - probabilities), probabilities)
+    novelty = xp.where(distance < 1, xp.minimum(novelty, distance / 2), novelty)
+
+    nearly_best = xp.amax(probabilities, axis=1, keepdims=True) * (1 - given["least_lead"])
+    contenders = xp.sum(xp.where(nearly_best < probabilities, 1.0, 0.0), axis=1, keepdims=True)
+    excess, reason = novelty / given["thresholds"], 0.0
+    for cause, holds in {
+        TOO_CLOSE: contenders > 1,
+        UNLIKE: excess > 1,
+        NOT_TAUGHT: xp.where(distance < 1, 0.0, given["is_untaught"]) > 0,
+    }.items():
+        reason = xp.where(holds, float(REASONS.index(cause)), reason)
+    sureness = 1 / (1 + xp.clip(excess, 0.0, 2.0) ** _DOUBT_POWER)
+    return xp.concatenate([reason, novelty, sureness * probabilities + (1 - sureness) * given["chance"]], axis=1)
+
+
+def fixed_sizes(spans: Spans, channels: int) -> dict[int | str, int]:
+    return {"features": spans[-1].stop, "sketch": SKETCH_WIDTH * len(spans), "channels": channels}
+
+
 class Head:
+    """What a version gives `judged`."""
+
     def __init__(
-        self, class_ids: Array, linear: Linear, lessons: Lessons, points: Points, spans: Spans, tuning: Tuning
+        self,
+        class_ids: Array,
+        linear: Linear,
+        lessons: Lessons,
+        points: Points,
+        spans: Spans,
+        tuning: Tuning,
+        stops_early: bool = False,
     ) -> None:
-        self.class_ids, self.linear, self._least_lead = class_ids, linear, tuning.least_lead
-        self.gauges, domains = gauges_of(lessons, len(class_ids) == 1, spans, tuning), by_domain(lessons).values()
-        # A row for each class in each domain
-        self.means = np.vstack(
-            [np.zeros((0, spans[-1].stop), np.float32), *(pooled(own, taught_ids(own))[1] for own in domains)]
+        self.class_ids, self.linear, self._spans, self._points = class_ids, linear, spans, points
+        self.gauges, self._least_lead = (
+            gauges_of(lessons, len(class_ids) == 1, spans, tuning, stops_early),
+            tuning.least_lead,
         )
+        domains = by_domain(lessons).values()
+        # A row for each class in each domain
+        self.means = np.vstack([np.zeros((0, spans[-1].stop), np.float32), *(gauge.means for gauge in self.gauges)])
         self.mean_ids = np.concatenate([class_ids[:0], *map(taught_ids, domains)])
         self.mean_domains = [own[0].domain for own in domains for _ in taught_ids(own)]
-        self._corrections = Corrections(points, self.means, self.mean_ids, spans) if points else None
+        self._inputs: dict[tuple[int, ...], Arrays] = {}
+
+    @classmethod
+    def of_nothing(cls, spans: Spans) -> "Head":
+        return cls(np.zeros(1, np.int64), Linear.empty(spans[-1].stop), (), (), spans, Tuning())
 
     @property
     def is_untaught(self) -> bool:
         """Not even the names tell it anything."""
         return self.linear.is_empty or (len(self.class_ids) == 1 and not self.gauges)
 
-    def novelties(self, features: Array, patches: Array) -> Array:
-        """[pictures, domains]"""
-        windows = windows_of(patches)
-        found = np.stack([gauge.novelties(*gauge.scores(features, windows)) for gauge in self.gauges], axis=1)
-        return np.nan_to_num(found, nan=_FARTHEST)
+    def inputs(self, spans: Spans, channels: int) -> Arrays:
+        """All but `thresholds`, for a graph with those blocks. They are the same arrays each time."""
+        sizes = fixed_sizes(spans, channels)
+        if (key := tuple(sizes.values())) not in self._inputs:
+            self._inputs[key] = {
+                name: _fitted(array, [sizes.get(axis) for axis in INPUTS[name]]) for name, array in self._own().items()
+            }
+        return self._inputs[key]
 
-    def judge(self, features: Array, patches: Array, threshold: float | Sequence[float] = 1.0) -> Judged:
-        """With one `unknown_threshold` for all pictures, or one for each."""
-        classes, is_corrected = len(self.class_ids), np.zeros(len(features), bool)
-        probabilities = np.nan_to_num(self.linear.probabilities(features, self.class_ids), nan=1 / classes)
-        novelties = self.novelties(features, patches).min(axis=1) if self.gauges else np.full(len(features), np.nan)
-        if self._corrections:
-            nearest, distances = self._corrections.nearest(features)
-            is_corrected, labels = distances < 1, self._corrections.class_ids[nearest, None] == self.class_ids
-            probabilities += _CORRECTED * is_corrected[:, None] * (labels - probabilities)
-            novelties = np.where(is_corrected, np.minimum(novelties, distances / 2), novelties)
+    def judge(self, features: Array, patches: Array, threshold: float = 1.0) -> Judged:
+        """In NumPy, for pictures that were read already."""
+        given = self.inputs(self._spans, patches.shape[-1]) | {"thresholds": np.float32(threshold)}
+        with np.errstate(invalid="ignore"):
+            return self.unpacked(judged(np, given, features, patches.astype(np.float32), self._spans))
 
-        second, first = np.sort(np.pad(probabilities, ((0, 0), (1, 0))), axis=1)[:, -2:].T
-        excess = np.nan_to_num(novelties / np.asarray(threshold, float))
-        causes = {
-            NOT_TAUGHT: self.is_untaught & ~is_corrected,
-            UNLIKE: excess > 1,
-            TOO_CLOSE: first - second < self._least_lead * first,
+    def unpacked(self, answers: Array) -> Judged:
+        """What `judged` gave."""
+        novelties = answers[:, 1] if self.gauges else np.full(len(answers), np.nan)
+        reasons = [REASONS[int(number)] for number in answers[:, 0].tolist()]
+        return Judged(answers[:, 2 : 2 + len(self.class_ids)], novelties, reasons)
+
+    def _own(self) -> Arrays:
+        class_ids, width, classes = self.class_ids, self._spans[-1].stop, len(self.class_ids)
+        linear = Linear.of(np.zeros((classes, width)), class_ids) if self.linear.is_empty else self.linear
+        numbers = {"least_lead": self._least_lead, "chance": (classes > 1) / classes, "is_untaught": self.is_untaught}
+        return {
+            "weight": _fitted(linear.weight, [None, width]),
+            "bias": linear.bias,
+            "row_classes": linear.class_ids[:, None] == class_ids,
+            **gauge_inputs(self.gauges or [Gauge.of_nothing(width)]),
+            **correction_inputs(self._points, class_ids, self.means, self.mean_ids, self._spans),
+            **{name: np.array([number]) for name, number in numbers.items()},
         }
-        reasons = [next((cause for cause, holds in causes.items() if holds[at]), None) for at in range(len(features))]
-        sureness = 1 / (1 + excess.clip(max=2)[:, None] ** DOUBT_POWER)
-        return Judged(sureness * probabilities + (1 - sureness) * (classes > 1) / classes, novelties, reasons)
+
+
+def _fitted(array: Array, sizes: Sequence[int | None]) -> Array:
+    """A graph that stops early has only the first blocks, and what reads only the embedding lacks those."""
+    array = array[tuple(map(slice, sizes))]
+    if any(missing := [(size or own) - own for size, own in zip(sizes, array.shape, strict=True)]):
+        array = np.pad(array, [(count, 0) for count in missing])
+    return np.ascontiguousarray(array, np.float32)

@@ -5,21 +5,26 @@ scene and a small strange thing alike. The rest is its embedding's distance from
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, squared_distances
+from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
 from edge_fsdil.head.patches import around_patches, windows_of
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, pooled, pooled_patches, taught_ids
+from edge_fsdil.head.sums import Lessons, Spans, by_domain, means_of, pooled, pooled_patches, shares_of, taught_ids
 from edge_fsdil.head.tuning import Tuning
+
+FAR = 1e4  # further than any two pictures are apart, and within FP16
 
 
 @dataclass(frozen=True, eq=False)
 class Gauge:
-    """Of one domain. export/classify.py mirrors this."""
+    """Of one domain."""
 
-    means: Array  # [classes, width]; of the embedding or, without sums of patches, of all features
+    means: Array  # [classes, features]
+    counted: Array  # [features]; each one's weight in the distance from those
     patch_mean: Array  # [channels]
     whitening: Array  # [channels, channels]
     mean_share: float
@@ -28,44 +33,83 @@ class Gauge:
     limits: Array = field(default_factory=lambda: np.ones(1))  # [classes]
 
     @classmethod
-    def of(cls, lessons: Lessons, spans: Spans, tuning: Tuning) -> "Gauge":
-        means, (patch_mean, covariance) = pooled(lessons, taught_ids(lessons))[1], pooled_patches(lessons)
+    def of(cls, lessons: Lessons, spans: Spans, tuning: Tuning, stops_early: bool = False) -> "Gauge":
+        means, (patch_mean, covariance) = means_of(lessons), pooled_patches(lessons)
         if not patch_mean.size:
-            return cls(means, patch_mean, covariance, 1.0, tuning.worst_share)
+            return cls(means, np.ones(means.shape[1], np.float32), patch_mean, covariance, 1.0, tuning.worst_share)
+        counted, block = np.zeros(means.shape[1], np.float32), 0 if stops_early else -1
+        spreads = shares_of(lessons) @ [lesson.variances for lesson in lessons] + 1e-9
+        counted[spans[block]] = spreads[-1] / spreads[block]  # the first block stands in at the embedding's scale
         variances, axes = np.linalg.eigh(covariance)
         whitening = axes / np.sqrt(variances.clip(0) + tuning.patch_ridge * variances.mean() + 1e-6)
-        return cls(means[:, spans[-1]].copy(), patch_mean, whitening, tuning.mean_share, tuning.worst_share)
+        return cls(means, counted, patch_mean, whitening, tuning.mean_share, tuning.worst_share)
 
-    def scores(self, features: Array, windows: Array) -> tuple[Array, Array]:
-        """[pictures] twice: the scores, and the nearest class."""
-        oddness = np.sort(self._oddness(windows), axis=1)
-        return self._scores(features, oddness[:, -math.ceil(self.worst_share * oddness.shape[1]) :].mean(axis=1))
+    @classmethod
+    def of_nothing(cls, features: int) -> "Gauge":
+        """It finds no picture novel."""
+        means = np.zeros((1, features), np.float32)
+        return cls(means, means[0], np.zeros(0), np.zeros((0, 0)), 1.0, 1.0, usual=FAR - 1, limits=np.full(1, FAR))
 
-    def novelties(self, scores: Array, nearest: Array) -> Array:
-        """A half for a usual score, and 1 at the limit."""
-        novelties: Array = np.exp2(((scores - self.limits[nearest]) / (self.limits[nearest] - self.usual)).clip(max=20))
-        return novelties
-
-    def map(self, features: Array, patches: Array) -> Array:
-        """[side, side] for one picture: the novelty that it would have if its worst patches were like each one."""
-        scores, nearest = self._scores(features, self._oddness(windows_of(patches))[0])
-        return self.novelties(around_patches(scores, math.isqrt(patches.shape[1])), nearest)
-
-    def _oddness(self, windows: Array) -> Array:
-        """[pictures, windows]: squared Mahalanobis distances."""
-        if not self.patch_mean.size:
-            return np.ones(windows.shape[:2])
-        whitened = (windows.reshape(-1, windows.shape[-1]) - self.patch_mean) @ self.whitening
-        oddness: Array = np.einsum("wc,wc->w", whitened, whitened).reshape(windows.shape[:2]) / windows.shape[-1]
-        return oddness
-
-    def _scores(self, features: Array, oddness: Array) -> tuple[Array, Array]:
-        distances = squared_distances(features[:, -self.means.shape[1] :], self.means)
-        scores = self.mean_share * np.log(distances.min(axis=1) + 1e-4) + (1 - self.mean_share) * np.log(oddness + 1e-4)
-        return scores, distances.argmin(axis=1)
+    def map(self, features: Array, patches: Array) -> tuple[float, Array]:
+        """One picture's novelty, and [side, side] what that would be if its worst patches were like each one."""
+        given, windows = gauge_inputs([self]), windows_of(patches)
+        whole, limits = scores(np, given, features, windows)
+        each = scores(np, given, features, windows.swapaxes(0, 1))[0]
+        around = around_patches(each, math.isqrt(patches.shape[1]))
+        return _novelties(np, given, whole, limits).item(), _novelties(np, given, around, limits)
 
 
-def gauges_of(lessons: Lessons, is_lone_class: bool, spans: Spans, tuning: Tuning) -> tuple[Gauge, ...]:
+def gauge_inputs(gauges: Sequence[Gauge]) -> Arrays:
+    """With a row of `means` for each class in each domain."""
+    channels, sizes = max(gauge.patch_mean.size for gauge in gauges), [len(gauge.means) for gauge in gauges]
+    lengths = np.concatenate([np.square(gauge.means) @ gauge.counted for gauge in gauges])
+    return {
+        "means": np.concatenate([gauge.means * gauge.counted for gauge in gauges]),
+        "mean_lengths": np.where(np.eye(len(gauges)).repeat(sizes, axis=0), lengths[:, None], FAR),
+        "limits": np.concatenate([np.resize(gauge.limits, (len(gauge.means), 1)) for gauge in gauges]),
+        "counted": np.stack([gauge.counted for gauge in gauges]),
+        "patch_means": np.stack([np.resize(gauge.patch_mean, (1, channels)) for gauge in gauges]),
+        "whitenings": np.stack([np.resize(gauge.whitening, (channels, channels)) for gauge in gauges]),
+        "mean_shares": np.array([gauge.mean_share for gauge in gauges]),
+        "worst_shares": np.array([[gauge.worst_share] for gauge in gauges]),
+        "usuals": np.array([gauge.usual for gauge in gauges]),
+    }
+
+
+def novelties(xp: Operations, given: Mapping[str, Tensor], features: Tensor, patches: Tensor) -> Tensor:
+    """[pictures, domains]"""
+    return _novelties(xp, given, *scores(xp, given, features, windows_of(patches)))
+
+
+def scores(xp: Operations, given: Mapping[str, Tensor], features: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
+    """[pictures, domains] twice: the scores, and the limit of the nearest class."""
+    whitened, (_, count, channels) = (windows[:, None] - given["patch_means"]) @ given["whitenings"], windows.shape
+    oddness = xp.sort(xp.sum(whitened * whitened, axis=3) / channels)  # squared Mahalanobis distances
+    are_worst = xp.where(xp.asarray(_shares_above(count)) < given["worst_shares"], 1.0, 0.0)
+    worst = xp.sum(oddness * are_worst, axis=2) / xp.sum(are_worst, axis=1)
+
+    apart = given["mean_lengths"] - 2 * (features @ given["means"].T)[:, :, None]  # [pictures, means, domains]
+    nearest = xp.amin(apart, axis=1)
+    distances = xp.clip(nearest + (features * features) @ given["counted"].T, 0.0, FAR)
+    limits = xp.amax(xp.where(apart <= nearest[:, None], given["limits"], -FAR), axis=1)
+    share = given["mean_shares"]
+    return share * xp.log(distances + 1e-4) + (1 - share) * xp.log(worst + 1e-4), limits
+
+
+def _novelties(xp: Operations, given: Mapping[str, Tensor], scores: Tensor, limits: Tensor) -> Tensor:
+    """A half for a usual score, and 1 at the limit."""
+    return xp.exp(xp.clip((scores - limits) / (limits - given["usuals"]) * math.log(2), -FAR, math.log(FAR)))
+
+
+@cache
+def _shares_above(count: int) -> Array:
+    """For each of so many ascending values, the share that lies above it; a little more, against rounding."""
+    return (np.arange(count, dtype=np.float32)[::-1] + 1e-3) / count
+
+
+def gauges_of(
+    lessons: Lessons, is_lone_class: bool, spans: Spans, tuning: Tuning, stops_early: bool
+) -> tuple[Gauge, ...]:
     """With limits between the scores that held-out shots and strangers had.
 
     Four shots say little, so all lessons set them together. Yet a varied class, and a varied domain, get more room.
@@ -78,7 +122,8 @@ def gauges_of(lessons: Lessons, is_lone_class: bool, spans: Spans, tuning: Tunin
         starts = np.fmax(by_class[np.searchsorted(class_ids, taught_ids(own))], common)
         strangers = np.median(np.min([each.strangers for each in all_alike], axis=0))
         limits = starts + (tuning.lone_limit if is_lone_class else tuning.limit) * (strangers - starts)
-        gauges.append(replace(Gauge.of(own, spans, tuning), usual=usual, limits=limits.clip(usual + tuning.least_room)))
+        gauge = Gauge.of(own, spans, tuning, stops_early)
+        gauges.append(replace(gauge, usual=usual, limits=limits.clip(usual + tuning.least_room)))
     return tuple(gauges)
 
 

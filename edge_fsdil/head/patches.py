@@ -4,18 +4,17 @@ import math
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.arrays import Array, Tensor
 
 
-def windows_of(patches: Array) -> Array:
-    """[…, patches, channels] → […, windows, channels]"""
-    *front, count, channels = patches.shape
-    side = math.isqrt(count)
-    grid = patches.astype(np.float32, copy=False).reshape(-1, side, side, channels)
-    if side > 1:
-        grid = grid[:, 1:] + grid[:, :-1]
-        grid = (grid[:, :, 1:] + grid[:, :, :-1]) / 4
-    return grid.reshape(*front, -1, channels)
+def windows_of(patches: Tensor) -> Tensor:
+    """[pictures, patches, channels] → [pictures, windows, channels]"""
+    side, channels = math.isqrt(patches.shape[1]), patches.shape[2]
+    if side == 1:
+        return patches
+    grid = patches.reshape(-1, side, side, channels)
+    grid = grid[:, 1:] + grid[:, :-1]
+    return ((grid[:, :, 1:] + grid[:, :, :-1]) / 4).reshape(-1, (side - 1) ** 2, channels)
 
 
 def around_patches(values: Array, side: int) -> Array:
@@ -23,7 +22,8 @@ def around_patches(values: Array, side: int) -> Array:
     if side == 1:
         return values.reshape(1, 1)
     grid = np.pad(values.reshape(side - 1, side - 1), 1, "edge")
-    return windows_of(grid.reshape(-1, 1)).reshape(side, side)
+    means: Array = windows_of(grid.reshape(1, -1, 1)).reshape(side, side)
+    return means
 
 
 def moments(windows: Array) -> tuple[Array, Array]:

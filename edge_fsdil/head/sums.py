@@ -34,6 +34,12 @@ class Looks:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def windows(self) -> Array:
+        """[N·V, windows, channels]"""
+        windows: Array = windows_of(self.patches.reshape(-1, *self.patches.shape[2:]).astype(np.float32))
+        return windows
+
     def part(self, shots: Array | slice = slice(None), views: Array | slice = slice(None)) -> "Looks":
         return Looks(self.features[shots][:, views], self.patches[shots][:, views], self.labels[shots])
 
@@ -74,7 +80,7 @@ class Sums:
         axes = stacked_axes([_lesson_axes(deviations[..., span], freedom, tuning) for span in spans])
         spreads = shares @ per_block((shots - means[rows]) ** 2, spans)
         variances = per_block((deviations**2).mean(axis=(0, 1)), spans)
-        patches = moments(windows_of(looks.patches[some]))
+        patches = moments(looks.part(some).windows)
         return cls(domain, class_ids, counts, counts, means, spreads, variances, axes, *patches)
 
     @property
@@ -162,6 +168,11 @@ def pooled(lessons: Lessons, class_ids: Array, name: str = "means") -> tuple[Arr
     weights = ((class_ids[:, None] == owners) * sizes).astype(np.float32)
     counts = weights.sum(axis=1)
     return counts, weights / counts.clip(1)[:, None] @ rows
+
+
+def means_of(lessons: Lessons) -> Array:
+    """A row for each class that they taught."""
+    return pooled(lessons, taught_ids(lessons))[1]
 
 
 def shares_of(lessons: Lessons) -> Array:

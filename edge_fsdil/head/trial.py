@@ -10,8 +10,7 @@ import numpy as np
 from edge_fsdil.core.arrays import Array, softmax
 from edge_fsdil.core.names import name_key
 from edge_fsdil.head.lda import Discriminants
-from edge_fsdil.head.novelty import Gauge
-from edge_fsdil.head.patches import windows_of
+from edge_fsdil.head.novelty import Gauge, gauge_inputs, scores
 from edge_fsdil.head.sums import Lessons, Looks, Spans, Sums, by_domain, taught_ids
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import OWN_LEAD, Linear, losses_of, weights_of
@@ -49,29 +48,29 @@ def tried(
     """The lesson's sums, with all that its held-out shots and the `strangers` showed."""
 
     def scores_of(some: Looks, lessons: Lessons) -> Array:
-        found, _ = Gauge.of(lessons, spans, tuning).scores(_rows(some.features), windows_of(_rows(some.patches)))
+        found, _ = scores(np, gauge_inputs([Gauge.of(lessons, spans, tuning)]), _rows(some.features), some.windows)
         means: Array = found.reshape(len(some), -1).mean(axis=1)
         return means
 
     sums, before = Sums.of(domain, looks, spans, tuning), by_domain(earlier).get(name_key(domain), ())
     class_ids, folds = taught_ids((*earlier, sums)), _folds(looks.labels, taught_ids(before))
     logits = np.zeros((*looks.features.shape[:2], len(class_ids), len(spans) + 1), np.float32)
-    scores = np.full(len(looks), np.nan)
+    held_out = np.full(len(looks), np.nan)
     for is_held in (folds == fold for fold in np.unique(folds[folds >= 0])):
         rest = () if is_held.all() else (Sums.of(domain, looks.part(~is_held), spans, tuning),)
         held = looks.part(is_held)
         found = Discriminants.of(earlier + rest, spans, tuning).logits(_rows(held.features)).max(axis=1)
         logits[is_held, ..., :-1] = found.reshape(len(held), -1, *found.shape[1:])
         if any(lesson.has_patches for lesson in before + rest):
-            scores[is_held] = scores_of(held, before + rest)
-    if np.isnan(scores).all():  # a still scene, or single shots: each view in turn stands in for a new picture
+            held_out[is_held] = scores_of(held, before + rest)
+    if np.isnan(held_out).all():  # a still scene, or single shots: each view in turn stands in for a new picture
         views = np.arange(looks.features.shape[1])
         others = [Sums.of(domain, looks.part(views=views != view), spans, tuning) for view in views]
-        scores = np.mean(
+        held_out = np.mean(
             [scores_of(looks.part(views=views == view), (*before, others[view])) for view in views], axis=0
         )
-    scores = np.nan_to_num(scores, nan=np.nanmean(scores))
-    usuals = np.array([scores[looks.labels == each].mean() for each in sums.class_ids], np.float32)
+    held_out = np.nan_to_num(held_out, nan=np.nanmean(held_out))
+    usuals = np.array([held_out[looks.labels == each].mean() for each in sums.class_ids], np.float32)
     sums = replace(sums, usuals=usuals, strangers=scores_of(strangers, (*before, sums)).astype(np.float32))
 
     shots = np.flatnonzero((folds >= 0) & (len(class_ids) > 1))

@@ -28,6 +28,7 @@ class Tuning(Struct, frozen=True):
     # The vote
     blend: Share = 0.5  # 1 leaves only the blocks in it, and 0 only the prompts' own head
     trust: Weight = 0.5  # in held-out shots
+    plain_loss: Weight = 0.25  # of held-out shots at half the depth, below which the tower stops there
     least_lead: Share = 0.02  # of the best class's probability; a closer call is unknown
 
     # Novelty

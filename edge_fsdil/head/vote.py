@@ -9,11 +9,13 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, log_softmax, softmax
 from edge_fsdil.head.lda import Discriminants
-from edge_fsdil.head.sums import Lessons, Spans, taught_ids, widths_of
+from edge_fsdil.head.sums import Lessons, Spans, by_domain, taught_ids, widths_of
 from edge_fsdil.head.tuning import Tuning
 
 SCALES = np.array([0.5, 1, 2, 4, 8], np.float32)  # at which each voter is tried
 OWN_LEAD = 4.0  # in logits: by how much the prompts' own head commonly prefers the right class
+EARLY_BLOCKS = 2  # those that half of the tower gives
+_FEWEST_TRIALS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,20 +73,38 @@ def losses_of(logits: Array, labels: Array) -> Array:
     return -np.stack(own, axis=-1).mean(axis=2).sum(axis=0)
 
 
-def weights_of(lessons: Lessons, voters: int, has_own_head: bool, tuning: Tuning) -> Array:
+def are_plain(lessons: Lessons, tuning: Tuning) -> bool:
+    """Whether in every domain an early block told the held-out shots apart, and nearly as well as any voter did."""
+
+    def is_plain(own: Lessons) -> bool:
+        if (trials := sum(each.trials for each in own)) < _FEWEST_TRIALS:
+            return False
+        losses = np.sum([each.losses for each in own if each.trials], axis=0) / trials
+        early = losses[:EARLY_BLOCKS].min()
+        return bool(early + 2 * (early - losses.min()) < tuning.plain_loss)
+
+    return all(map(is_plain, by_domain(lessons).values()))
+
+
+def weights_of(lessons: Lessons, voters: int, has_own_head: bool, tuning: Tuning, stops_early: bool = False) -> Array:
     """[voters]: the mean of each one's scales, where a voter at a scale counts by how little it lost."""
     tried = [lesson for lesson in lessons if lesson.trials]
     losses = sum((lesson.losses for lesson in tried), np.zeros((voters, len(SCALES))))
     priors = np.array([tuning.blend + 1e-30] * (voters - 1) + [(1 - tuning.blend) * has_own_head + 1e-300])
     odds = np.log(priors)[:, None] - tuning.trust * losses / max(sum(lesson.trials for lesson in tried), 1) ** 0.5
+    if stops_early:
+        odds[EARLY_BLOCKS:] = -np.inf
     weights: Array = softmax(odds.ravel()).reshape(odds.shape) @ SCALES
     return weights.astype(np.float32)
 
 
-def voted(lessons: Lessons, own_head: Linear, class_ids: Array, spans: Spans, tuning: Tuning) -> Linear:
+def voted(
+    lessons: Lessons, own_head: Linear, class_ids: Array, spans: Spans, tuning: Tuning, stops_early: bool = False
+) -> Linear:
     """With a row for each of `class_ids` in each domain. Only its name can lift a class that was never taught."""
     found, has_own_head = Discriminants.of(lessons, spans, tuning), own_head.knows(taught_ids(lessons))
-    weights, shares = weights_of(lessons, len(spans) + 1, has_own_head, tuning), _row_shares(found.class_ids, class_ids)
+    weights = weights_of(lessons, len(spans) + 1, has_own_head, tuning, stops_early)
+    shares = _row_shares(found.class_ids, class_ids)
     weight = shares @ found.weight * np.repeat(weights[:-1], widths_of(spans))
     bias = found.bias @ weights[:-1] @ shares.T - 1e-3 * ~np.isin(class_ids, found.class_ids)  # it loses a tie
     if has_own_head:

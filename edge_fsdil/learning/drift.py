@@ -7,7 +7,7 @@ import numpy as np
 from edge_fsdil.core.arrays import evenly
 from edge_fsdil.head.corrections import sketch_of
 from edge_fsdil.head.novelty import Gauge
-from edge_fsdil.head.patches import moments, windows_of
+from edge_fsdil.head.patches import moments
 from edge_fsdil.head.sums import Looks, Sums
 from edge_fsdil.versions.version import Version
 
@@ -23,7 +23,7 @@ def drifted(version: Version, before: Looks, after: Looks) -> Version:
         np.linalg.solve(old[:, span] @ old[:, span].T + _RIDGE * np.eye(len(old)), moves[:, span])
         for span in version.spans
     ]
-    steps_of_windows = windows_of(after.patches[some, 0]) - windows_of(before.patches[some, 0])
+    steps_of_windows = after.part(some, slice(1)).windows - before.part(some, slice(1)).windows
     shift, spread = moments(steps_of_windows)
 
     def moved(lesson: Sums) -> Sums:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from edge_fsdil.core.names import clean_class_names
-from edge_fsdil.engines.pytorch import TorchEngine
+from edge_fsdil.engines.pytorch import TorchReader
 from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.label_set import class_entries
@@ -29,12 +29,13 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
     head = Linear.empty(backbone.architecture.embedding_width)
     if text is not None:
         state["context"] = weights["text.vocabulary"][list(text.prefix_tokens[1:])].numpy()
-        engine, prompts = (
-            TorchEngine(make_tower(backbone, weights, "text")),
-            prompt_inputs(state["context"][None], text.layers, 1),
+        tower, prompts = make_tower(backbone, weights, "text"), prompt_inputs(state["context"][None], text.layers, 1)
+        state["neutral.text"] = neutral_text_tokens(text, tower, state["context"])
+        packed, reader = (
+            (pack_texts(text, tokens[part]) for part in text_chunks(tokens, _CHUNK_TOKENS)),
+            TorchReader(tower, backbone, "text"),
         )
-        state["neutral.text"] = neutral_text_tokens(text, engine.tower, state["context"])
-        rows = [engine.embed(pack_texts(text, tokens[part]) | prompts) for part in text_chunks(tokens, _CHUNK_TOKENS)]
+        rows = [reader.run(texts | prompts, ["embedding"])[0] for texts in packed]
         head = Linear.of(backbone.architecture.logit_scale * np.concatenate(rows), np.arange(len(classes)))
     return Version(
         number=0,

@@ -15,7 +15,7 @@ from edge_fsdil.head.sums import Looks
 from edge_fsdil.head.trial import STRANGERS
 from edge_fsdil.learning.shots import Shots, view_of
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.readout import Read
+from edge_fsdil.model.inputs import See
 from edge_fsdil.versions.version import Version
 
 _MOST_KEPT_BYTES = 1 << 28  # of what the tower made of a lesson's pictures
@@ -35,7 +35,7 @@ class Workbench:
         self,
         backbone: Backbone,
         config: DeviceConfig,
-        deployed: Read,
+        deployed: See,
         engine: str = "auto",
         precision: str = "auto",
         progress: Progress = no_progress,
@@ -54,7 +54,7 @@ class Workbench:
 
     def see(self, version: Version, images: Array) -> tuple[Array, Array]:
         """Their features and patches."""
-        return version.see(self._deployed, images)[:2]
+        return version.see(self._deployed, images)
 
     def looks(self, version: Version, shots: Shots, stage: str, views: int = 1) -> Looks:
         return self._looks(version, shots, views, partial(self._advance, stage, 0, len(shots)))

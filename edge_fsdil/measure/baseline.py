@@ -1,4 +1,4 @@
-"""What a user would write with open_clip alone, timed for `bench --compare`.
+"""What a user would write with open_clip alone, and its bare tower at its quickest, timed for `bench --compare`.
 
 It runs as a script, so that its start includes nothing of this package.
 """
@@ -8,8 +8,11 @@ import json
 import pickle
 import sys
 import time
+import timeit
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -21,6 +24,8 @@ from PIL import Image
 
 DEPTH, LENGTH, BATCH = 9, 4, 4
 
+Work = Callable[[list[np.ndarray]], object]  # on BGR frames
+
 
 def load(order: dict[str, Any]) -> tuple[Any, Any, torch.Tensor]:
     model, _, transform = open_clip.create_model_and_transforms(
@@ -29,17 +34,55 @@ def load(order: dict[str, Any]) -> tuple[Any, Any, torch.Tensor]:
     return model.eval(), transform, open_clip.tokenize(order["texts"]).to(order["device"])
 
 
-def frame_to_label(order: dict[str, Any]) -> Callable[[np.ndarray], int]:
+def frames_to_labels(order: dict[str, Any]) -> Work:
     model, transform, texts = load(order)
     with torch.no_grad():
         classes = model.encode_text(texts, normalize=True)
 
     @torch.inference_mode()
-    def classify(frame: np.ndarray) -> int:
-        image = transform(Image.fromarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)))[None].to(order["device"])
-        return int((model.encode_image(image, normalize=True) @ classes.T).argmax())
+    def classify(frames: list[np.ndarray]) -> list[int]:
+        images = torch.stack([transform(Image.fromarray(cv2.cvtColor(each, cv2.COLOR_BGR2RGB))) for each in frames])
+        return list((model.encode_image(images.to(order["device"]), normalize=True) @ classes.T).argmax(1).tolist())
 
     return classify
+
+
+def bare_tower(order: dict[str, Any]) -> tuple[Any, dict[int, torch.Tensor]]:
+    """At our size, with ready-made inputs by their count: it is spared the crop, the copies and the head."""
+    size, counts = order["size"], (1, order["at_once"])
+    tower = open_clip.create_model(order["model"], order["weights"], force_image_size=size).visual
+    return tower.eval().requires_grad_(False), {count: torch.randn(count, 3, size, size) for count in counts}
+
+
+def in_openvino(order: dict[str, Any]) -> Work:
+    """In the precision that it chooses itself, and compiled for each shape."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    (tower, inputs), core, path = bare_tower(order), openvino.Core(), Path(order["scratch"], "tower.xml")
+    if not path.exists():
+        openvino.save_model(openvino.convert_model(tower, example_input=inputs[1]), path, compress_to_fp16=False)
+    compiled = {}
+    for count, images in inputs.items():
+        (model := core.read_model(path)).reshape(list(images.shape))
+        compiled[count] = core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": order["threads"]})
+    return lambda frames: compiled[len(frames)](inputs[len(frames)].numpy())
+
+
+def in_cuda_graph(order: dict[str, Any]) -> Work:
+    """In FP16."""
+    (tower, inputs), graphs = bare_tower(order), dict[int, tuple[Any, ...]]()
+    tower, inputs = tower.cuda().half(), {count: images.cuda().half() for count, images in inputs.items()}
+    for count, images in inputs.items():
+        tower(images)  # what runs for the first time cannot be captured
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            graphs[count] = graph, tower, images, tower(images)  # with all whose memory it uses
+
+    def replay(frames: list[np.ndarray]) -> None:
+        graphs[len(frames)][0].replay()
+        torch.cuda.synchronize()
+
+    return replay
 
 
 class PromptedClip(torch.nn.Module):
@@ -73,7 +116,7 @@ class PromptedClip(torch.nn.Module):
         )
 
 
-def learning_step(order: dict[str, Any], frames: list[np.ndarray]) -> Callable[[np.ndarray], int]:
+def learning_step(order: dict[str, Any], frames: list[np.ndarray]) -> Work:
     """PGO with a teacher model and 77 text positions."""
     clip, transform, texts = load(order)
     model = PromptedClip(clip, texts).to(order["device"])
@@ -83,12 +126,12 @@ def learning_step(order: dict[str, Any], frames: list[np.ndarray]) -> Callable[[
         order["device"]
     )
 
-    def step(_: np.ndarray) -> int:
+    def step(_: list[np.ndarray]) -> int:
         with torch.no_grad():
             taught = teacher(images).softmax(-1)
         logits = model(images)
         task = torch.autograd.grad(
-            F.cross_entropy(logits, torch.arange(BATCH, device=logits.device)), theta, retain_graph=True
+            F.cross_entropy(logits, torch.arange(BATCH, device=logits.device) % 2), theta, retain_graph=True
         )
         knowledge = torch.autograd.grad(F.kl_div(logits.log_softmax(-1), taught, reduction="batchmean"), theta)
         for parameter, g, k in zip(theta, task, knowledge, strict=True):
@@ -101,13 +144,27 @@ def learning_step(order: dict[str, Any], frames: list[np.ndarray]) -> Callable[[
     return step
 
 
+def milliseconds(work: Work, calls: list[list[np.ndarray]]) -> float:
+    """For each picture. The first call is not counted."""
+    seconds = [timeit.timeit(partial(work, frames), number=1) / len(frames) for frames in calls[:1] + calls]
+    return round(1000 * float(np.median(seconds[1:])), 2)
+
+
 if __name__ == "__main__":
     order, frames = pickle.load(sys.stdin.buffer)
-    work = learning_step(order, frames) if order["purpose"] == "learning" else frame_to_label(order)
-    work(frames[0])
-    startup, seconds = time.time() - order["launched"], []
-    for frame in islice(cycle(frames), order["count"]):
-        started = time.perf_counter()
-        work(frame)
-        seconds.append(time.perf_counter() - started)
-    print(json.dumps({"p50_ms": round(1000 * float(np.median(seconds)), 2), "startup_s": round(startup, 2)}))
+    torch.set_num_threads(order["threads"])
+    singles = [[frame] for frame in islice(cycle(frames), order["count"])]
+    if order["work"] == "step":
+        times = {"step_ms": milliseconds(learning_step(order, frames), singles)}
+    else:
+        work = {"open_clip": frames_to_labels, "OpenVINO": in_openvino, "CUDA graph": in_cuda_graph}[order["work"]](
+            order
+        )
+        work(singles[0])
+        is_bare, many = order["work"] != "open_clip", list(islice(cycle(frames), order["at_once"]))
+        times = {} if is_bare else {"startup_s": round(time.time() - order["launched"], 2)}
+        times |= {
+            "p50_ms": milliseconds(work, singles),
+            "at_once_ms": milliseconds(work, [many] * (3 if is_bare else 1)),
+        }
+    print(json.dumps(times))

@@ -37,6 +37,7 @@ from edge_fsdil.measure.comparisons.table import COMPARISONS
 from edge_fsdil.measure.comparisons.towers import FrozenTowers
 from edge_fsdil.measure.protocol import Mark, Matrix, Pictures, Protocol, Stage, outcomes, owners_part
 from edge_fsdil.measure.reuse import Reuse, read_checkpoint, source_digest, write_checkpoint
+from edge_fsdil.model.readout import WHOLE
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.version import Version
@@ -92,12 +93,12 @@ class Evaluation:
         backbone = self.first.backbone
         make_private_folder(folder)
         device = load_device_config(config.device_config)
-        deployed = select(backbone, "inference", device, config.engine, config.precision)
+        deployed = select(backbone, "inference", device, config.engine, config.precision, (WHOLE,))
         self.choice, self.data = deployed.recipe.choice, protocol.fingerprint()
         described = source_digest(), backbone.sha256, backbone.image_size, config.engine, config.precision, self.choice
         self._context = " ".join(map(str, described))
-        self.reuse = Reuse(Encoder(deployed).read, folder, self._context)
-        self.bench = Workbench(backbone, device, self.reuse.read, config.engine, config.precision, progress)
+        self.reuse = Reuse(Encoder(deployed).see, folder, self._context)
+        self.bench = Workbench(backbone, device, self.reuse.see, config.engine, config.precision, progress)
 
     def run(self, name: str, kind: type[Comparison] | None, shots: int | None, settings: Settings) -> Run:
         """A user's own `kind` always runs anew: nothing shows whether the code behind it has changed."""

@@ -12,12 +12,12 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from edge_fsdil.core.arrays import Arrays, checksum
+from edge_fsdil.core.arrays import Array, checksum
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.learning.methods import Task, Trained
 from edge_fsdil.learning.pgo_ben import PgoBen, has_teacher
 from edge_fsdil.learning.settings import Settings
-from edge_fsdil.model.readout import Outputs, Read
+from edge_fsdil.model.inputs import Prompts, See
 from edge_fsdil.versions.file import DamagedError, encode_version, read_note, read_version
 from edge_fsdil.versions.version import Version
 
@@ -48,25 +48,24 @@ def read_checkpoint(path: Path, kind: type[Note]) -> tuple[Version, Note]:
 
 
 class Reuse:
-    def __init__(self, engine: Read, folder: Path, context: str) -> None:
+    def __init__(self, engine: See, folder: Path, context: str) -> None:
         """`context` names whatever else a training depends on."""
         self._engine, self._folder, self._context = engine, folder, context
-        self._outputs: dict[str, tuple[Outputs, float]] = {}
+        self._outputs: dict[str, tuple[tuple[Array, Array], float]] = {}
         self._bytes = 0
         self.saved_seconds = 0.0
 
-    def read(self, inputs: Arrays, depth: int | None = None) -> Outputs:
-        """Always through the whole tower, since another method may need what this one does not."""
-        key = checksum(b"", inputs.items())
+    def see(self, prompts: Prompts, images: Array) -> tuple[Array, Array]:
+        key = checksum(b"", [(name, each) for name, each in (vars(prompts) | {"": images}).items() if each is not None])
         if key in self._outputs:
             self.saved_seconds += self._outputs[key][1]
             return self._outputs[key][0]
         started = time.perf_counter()
-        outputs = self._engine(inputs, None)
+        outputs = self._engine(prompts, images)
         self._outputs[key] = outputs, time.perf_counter() - started
-        self._bytes += outputs.pooled.nbytes
+        self._bytes += sum(each.nbytes for each in outputs)
         while self._bytes > _MOST_BYTES:
-            self._bytes -= self._outputs.pop(next(iter(self._outputs)))[0].pooled.nbytes
+            self._bytes -= sum(each.nbytes for each in self._outputs.pop(next(iter(self._outputs)))[0])
         return outputs
 
     def training(self, kind: type[PgoBen]) -> Callable[[Task], Trained]:

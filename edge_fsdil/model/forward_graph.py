@@ -9,103 +9,71 @@ from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.model.backbone import Backbone, ImageTowerShape, TowerShape
 from edge_fsdil.model.graph import Dims, Graph, Kind, Value
 from edge_fsdil.model.inputs import HIDDEN, PROMPT_LENGTH
-from edge_fsdil.model.readout import POOLS, TAPS_WITH_PATCHES, cell_weights, patch_channels
 
 QUICK_GELU_SLOPE = 1.702
 TANH_GELU_SLOPE, TANH_GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
 class ForwardGraph:
-    """Writes the graph on construction. `kept` lists the activations that the gradient graph may ask for.
+    """Writes the first `depth` layers on construction. `kept` lists the activations that the gradient graph may want.
 
-    Some of an image tower's `layers` make a stage. It hands `tokens.N` and `slots.N` to the next, N being the number of
-    layers done. Its patches come out as `pooled.N` and `patches.N`, after the numbers of layers in `taps`.
+    `tapped` has an image's patches after the numbers of layers in `taps`, and `embedding` needs every layer.
     """
 
     def __init__(
-        self, graph: Graph, backbone: Backbone, shape: TowerShape, weights: Arrays, layers: range, taps: Sequence[int]
+        self,
+        graph: Graph,
+        backbone: Backbone,
+        shape: TowerShape,
+        weights: Arrays,
+        depth: int,
+        taps: Sequence[int] = (),
+        has_slots: bool = True,
     ) -> None:
-        self.graph, self.backbone, self.shape, self.weights = graph, backbone, shape, weights
-        self.layers, self.taps = layers, taps
+        self.graph, self.backbone, self.shape, self.weights, self.taps = graph, backbone, shape, weights, taps
         self.is_image = isinstance(shape, ImageTowerShape)
         self.kept: dict[str, tuple[Value, Dims]] = {}
         self.batch: int | str = "batch" if self.is_image else 1
         self.slots: int | str = "slots" if self.is_image else PROMPT_LENGTH
-        self.embedding_dims: Dims = ("batch" if self.is_image else "classes", backbone.architecture.embedding_width)
+        self.embedding_dims: Dims = ("batch" if self.is_image else "texts", backbone.architecture.embedding_width)
         # The image rows that are read out: the class token, or every patch.
         self.span = (1, backbone.image_tokens) if getattr(shape, "pooling", "") == "mean" else (0, 1)
         # Where the slots start. An image's count of tokens is fixed; a text's count of slots is.
         self.first_slot = backbone.image_tokens if self.is_image else -PROMPT_LENGTH
-        self._write()
+        self.tapped: list[Value] = []
+        x = self._layers(depth, has_slots)
+        self.embedding = self._embedding(self._read(x) if depth in taps else x) if depth == shape.layers else None
 
-    def _write(self) -> None:
-        graph, shape, layers = self.graph, self.shape, self.layers
-        prompts = graph.input("prompts", "full", (self.batch, shape.layers, self.slots, shape.width))
-        gates = graph.input("gates", "full", (self.batch, shape.layers, self.slots))
-        self._keep("gates", gates, self.batch, shape.layers, self.slots)
-        tapped: dict[str, list[Value]] = {"pooled": [], "patches": []}
-        for layer in layers:
-            if layer == 0:
-                first = self._keep("first_prompts", at_layer(prompts, 0), self.batch, self.slots, shape.width)
-                x = self._embed_image(first) if self.is_image else self._embed_text(first)
-            else:
-                tokens, slots = self._parts_from_last_stage() if layer == layers.start else self._parts(x)
-                gate = at_layer(gates, layer).op("Unsqueeze", [2])
-                x = tokens.op("Concat", slots * (1 - gate) + at_layer(prompts, layer) * gate, axis=1)
-            visible = gates.slice(1, 0, layer + 1).op("ReduceMax", axes=[1], keepdims=0)  # [B, S]
-            x = self._block(x, layer, self._bias(visible))
+    def _layers(self, depth: int, has_slots: bool) -> Value:
+        graph, shape, first, bias = self.graph, self.shape, None, None
+        if has_slots:
+            prompts = graph.input("prompts", "full", (self.batch, shape.layers, self.slots, shape.width))
+            gates = graph.input("gates", "full", (self.batch, shape.layers, self.slots))
+            self._keep("gates", gates, self.batch, shape.layers, self.slots)
+            first = self._keep("first_prompts", at_layer(prompts, 0), self.batch, self.slots, shape.width)
+        x = self._embed_text(first) if first and not self.is_image else self._embed_image(first)
+        for layer in range(depth):
+            if has_slots and layer > 0:
+                gate, slots = at_layer(gates, layer).op("Unsqueeze", [2]), x.slice(1, self.first_slot)
+                slots = slots * (1 - gate) + at_layer(prompts, layer) * gate
+                x = x.slice(1, 0, self.first_slot).op("Concat", slots, axis=1)
+            if has_slots:
+                bias = self._bias(graph.amax(gates.slice(1, 0, layer + 1), axis=1)).to("half")
+            x = self._block(x, layer, bias)
             if layer + 1 in self.taps:
-                patches = self._norm(x.slice(1, 1, self.first_slot), "final_norm")
-                tapped["pooled"].append(self._pooled(patches))
-                if layer + 1 in self.taps[:TAPS_WITH_PATCHES]:
-                    tapped["patches"].append(self._folded(patches))
-        if layers.stop == shape.layers:
-            self._output_embedding(self._read(x) if shape.layers in self.taps else x)
-        else:
-            for part, (name, dims) in zip(self._parts(x), self._handed_on(layers.stop), strict=True):
-                graph.output(name, part, dims)
-        sizes = {"pooled": (POOLS, shape.width), "patches": (self.first_slot - 1, patch_channels(shape.width))}
-        for kind, values in tapped.items():
-            if values:
-                name = kind if len(layers) == shape.layers else f"{kind}.{layers.stop}"
-                graph.output(name, values[0].op("Concat", *values[1:], axis=1), ("batch", len(values), *sizes[kind]))
+                self.tapped.append(self._norm(x.slice(1, 1, self.first_slot), "final_norm"))
+        return x
 
-    def _parts(self, x: Value) -> list[Value]:
-        """The input's own tokens, and the slots."""
-        return [x.slice(1, 0, self.first_slot), x.slice(1, self.first_slot)]
-
-    def _parts_from_last_stage(self) -> list[Value]:
-        return [self.graph.input(name, "full", dims) for name, dims in self._handed_on(self.layers.start)]
-
-    def _handed_on(self, done: int) -> list[tuple[str, Dims]]:
-        return [
-            (f"tokens.{done}", ("batch", self.first_slot, self.shape.width)),
-            (f"slots.{done}", ("batch", "slots", self.shape.width)),
-        ]
-
-    def _folded(self, patches: Value) -> Value:
-        """[B, 1, patches, channels]"""
-        width, channels = self.shape.width, patch_channels(self.shape.width)
-        if spare := -width % channels:
-            patches = patches.op("Pad", [0, 0, 0, 0, 0, spare])
-        groups = patches.reshape(0, 0, (width + spare) // channels, channels)
-        return groups.op("ReduceSum", [2], keepdims=0).op("Unsqueeze", [1])
-
-    def _pooled(self, patches: Value) -> Value:
-        """[B, 1, pools, W]"""
-        cells = self.graph.weight("cells", cell_weights(math.isqrt(self.first_slot - 1)), "full") @ patches
-        return cells.op("Concat", patches.op("ReduceMax", axes=[1], keepdims=1), axis=1).op("Unsqueeze", [1])
-
-    def _output_embedding(self, rows: Value) -> None:
+    def _embedding(self, rows: Value) -> Value:
         width = self.shape.width
         x = (rows.mean(1) if self.is_image else rows).reshape(-1, width)
         x = self._norm(self._keep("last_rows", x, self.embedding_dims[0], width), "final_norm")
         if "projection.weight" in self.weights:
             x = self._linear(x, "projection")
         self._keep("unnormalized", x, *self.embedding_dims)
-        self.graph.output("embedding", x / (x * x).sum().op("Sqrt"), self.embedding_dims)
+        return x / (x * x).sum().op("Sqrt")
 
-    def _embed_image(self, first_prompts: Value) -> Value:
+    def _embed_image(self, first_prompts: Value | None) -> Value:
         graph, shape, size = self.graph, self.backbone.architecture.image, self.backbone.image_size
         patch, side = shape.patch_size, size // shape.patch_size
         pixels = graph.input("image", "uint8", ("batch", size, size, 3)).to("full")
@@ -118,7 +86,7 @@ class ForwardGraph:
         offsets = self.weights["positions"].copy()
         offsets[0] += self.weights["class_token"]
         x = x.op("Pad", [0, 1, 0, 0, 0, 0]) + graph.weight("class_token_and_positions", offsets, "full")
-        x = x.op("Concat", first_prompts, axis=1)
+        x = x.op("Concat", first_prompts, axis=1) if first_prompts else x
         return self._norm(x, "pre_norm") if "pre_norm.weight" in self.weights else x
 
     def _embed_text(self, first_prompts: Value) -> Value:
@@ -126,7 +94,7 @@ class ForwardGraph:
         tokens, positions = (graph.input(name, "int32", ("tokens",)) for name in ("tokens", "positions"))
         self._attention = graph.input("attention", "full", ("sequence", "sequence"))
         self._readout = self._keep(
-            "readout", graph.input("readout", "full", ("classes", "sequence")), "classes", "sequence"
+            "readout", graph.input("readout", "full", ("texts", "sequence")), "texts", "sequence"
         )
         table = graph.weight("position_table", self.weights["positions"], "full")
         x = self._weight("vocabulary", "half").op("Gather", tokens).to("full") + table.op("Gather", positions)
@@ -139,22 +107,22 @@ class ForwardGraph:
         slot_columns = self._attention.slice(1, self.first_slot) + hidden
         return self._attention.slice(1, 0, self.first_slot).op("Concat", slot_columns, axis=1)  # [T, T]
 
-    def _block(self, x: Value, layer: int, bias: Value) -> Value:
+    def _block(self, x: Value, layer: int, bias: Value | None) -> Value:
         width = self.shape.width
         rows: int | str = "sequence"
         normed = self._norm(self._keep(f"{layer}.input", x, self.batch, rows, width), f"{layer}.norm1")
         queried = normed = normed.to("half")
         if layer + 1 == self.shape.layers and layer + 1 not in self.taps:  # only the rows that are read out
             x, queried = self._read(x), self._read(normed)
-            bias = bias if self.is_image else self._read(bias)
-            rows = self.span[1] - self.span[0] if self.is_image else "classes"
-        x = x + self._linear(self._attend(queried, normed, bias.to("half"), layer, rows), f"{layer}.out").to("full")
+            bias = self._read(bias) if bias and not self.is_image else bias
+            rows = self.span[1] - self.span[0] if self.is_image else "texts"
+        x = x + self._linear(self._attend(queried, normed, bias, layer, rows), f"{layer}.out").to("full")
         normed = self._norm(self._keep(f"{layer}.middle", x, self.batch, rows, width), f"{layer}.norm2")
         inner = self._linear(normed.to("half"), f"{layer}.fc1")
         self._keep(f"{layer}.inner", inner, self.batch, rows, len(self.weights[f"{layer}.fc1.weight"]))
         return x + self._linear(self._activate(inner), f"{layer}.fc2").to("full")
 
-    def _attend(self, queried: Value, normed: Value, bias: Value, layer: int, rows: int | str) -> Value:
+    def _attend(self, queried: Value, normed: Value, bias: Value | None, layer: int, rows: int | str) -> Value:
         heads, head_width = self.shape.heads, self.shape.width // self.shape.heads
 
         def split(x: Value, name: str, count: int | str) -> Value:
@@ -162,7 +130,8 @@ class ForwardGraph:
             return self._keep(f"{layer}.{name}", parted, self.batch, heads, count, head_width)
 
         query, key = split(queried, "query", rows), split(normed, "key", "sequence")
-        attention = (query @ key.permute(0, 1, 3, 2) + bias).op("Softmax", axis=-1)
+        scores = query @ key.permute(0, 1, 3, 2)
+        attention = (scores + bias if bias else scores).op("Softmax", axis=-1)
         self._keep(f"{layer}.attention", attention, self.batch, heads, rows, "sequence")
         return (attention @ split(normed, "value", "sequence")).permute(0, 2, 1, 3).reshape(0, 0, self.shape.width)
 

@@ -5,7 +5,7 @@ installed, and lets the forward and gradient graphs share one file of weights.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,10 +17,11 @@ from edge_fsdil.core.arrays import Array
 
 OPSET = 17  # the first with LayerNormalization, and within reach of TensorRT 10.3
 _IR_VERSION = 8
+_END = 2**31 - 1
 _ALIGNMENT = 4096  # lets a runtime map the weights instead of copying them
 
 # "half" is FP16 in a mixed-precision graph and FP32 otherwise; "full" is always FP32.
-Kind = Literal["full", "half", "uint8", "int8", "int32", "int64"]
+Kind = Literal["full", "half", "bool", "uint8", "int8", "int32", "int64"]
 Dims = Sequence[int | str]
 
 
@@ -29,6 +30,7 @@ class Value:
     graph: "Graph"
     name: str
     kind: Kind
+    shape: tuple[int, ...] = ()  # known only after `reshape`
 
     def op(
         self, op_type: str, *others: "Value | float | list[int]", kind: Kind | None = None, **attributes: Any
@@ -44,19 +46,33 @@ class Value:
 
     def reshape(self, *shape: int) -> "Value":
         """As in ONNX, 0 keeps a dimension."""
-        return self.op("Reshape", list(shape))
+        return replace(self.op("Reshape", list(shape)), shape=shape)
 
     def permute(self, *order: int) -> "Value":
         return self.op("Transpose", perm=order)
 
-    def slice(self, axis: int, start: int, end: int = 2**31 - 1) -> "Value":
+    def slice(self, axis: int, start: int, end: int = _END) -> "Value":
         return self.op("Slice", [start], [end], [axis])
 
     def sum(self) -> "Value":
-        return self.op("ReduceSum", [-1], keepdims=1)
+        return self.graph.sum(self, -1, keepdims=True)
 
     def mean(self, axis: int = -1) -> "Value":
         return self.op("ReduceMean", axes=[axis], keepdims=1)
+
+    @property
+    def T(self) -> "Value":
+        return self.permute(1, 0)
+
+    def __getitem__(self, parts: tuple[Any, ...]) -> "Value":
+        """Slices and new axes, as in NumPy."""
+        value, first = self, -len(parts) if parts[0] is ... else 0
+        for axis, part in enumerate(parts, first):
+            if part is None:
+                value = value.op("Unsqueeze", [axis])
+            elif part not in (..., slice(None)):
+                value = value.slice(axis, part.start or 0, _END if part.stop is None else part.stop)
+        return value
 
     def __add__(self, other: "Value | float") -> "Value":
         return self.op("Add", other)
@@ -72,6 +88,23 @@ class Value:
 
     def __truediv__(self, other: "Value | float") -> "Value":
         return self.op("Div", other)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self._literal(other) / self
+
+    def __pow__(self, other: float) -> "Value":
+        return self.op("Pow", other)
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self.op("Less", other, kind="bool")
+
+    def __le__(self, other: "Value | float") -> "Value":
+        return self.op("LessOrEqual", other, kind="bool")
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self.op("Greater", other, kind="bool")
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def __matmul__(self, other: "Value") -> "Value":
         return self.op("MatMul", other)
@@ -105,6 +138,8 @@ class WeightFile:
 
 
 class Graph:
+    """It has the `Operations` of core/arrays.py, in FP32."""
+
     def __init__(self, weight_file: WeightFile, mixed_precision: bool) -> None:
         self._weight_file = weight_file
         self._floats = {"full": "float32", "half": "float16" if mixed_precision else "float32"}
@@ -142,14 +177,53 @@ class Graph:
         self._nodes.append(helper.make_node(op_type, *names, name=name, **attributes))
         return outputs
 
-    def save(self, path: Path) -> None:
+    def asarray(self, array: Array) -> Value:
+        return self.constant(array, "full")
+
+    def concatenate(self, values: Sequence[Value], axis: int) -> Value:
+        return values[0].op("Concat", *values[1:], axis=axis)
+
+    def sum(self, x: Value, axis: int, keepdims: bool = False) -> Value:
+        return x.op("ReduceSum", [axis], keepdims=int(keepdims))
+
+    def amax(self, x: Value, axis: int, keepdims: bool = False) -> Value:
+        return x.op("ReduceMax", axes=[axis], keepdims=int(keepdims))
+
+    def amin(self, x: Value, axis: int, keepdims: bool = False) -> Value:
+        return x.op("ReduceMin", axes=[axis], keepdims=int(keepdims))
+
+    def minimum(self, x: Value, y: Value) -> Value:
+        return x.op("Min", y)
+
+    def clip(self, x: Value, least: float, most: float) -> Value:
+        return x.op("Max", least).op("Min", most)
+
+    def where(self, condition: Value, *choices: Value | float) -> Value:
+        values = (each if isinstance(each, Value) else self.asarray(np.array(each)) for each in choices)
+        return condition.op("Where", *values, kind="full")
+
+    def exp(self, x: Value) -> Value:
+        return x.op("Exp")
+
+    def log(self, x: Value) -> Value:
+        return x.op("Log")
+
+    def sqrt(self, x: Value) -> Value:
+        return x.op("Sqrt")
+
+    def sort(self, x: Value) -> Value:
+        """Along the last axis, whose size is fixed."""
+        count = x.op("Shape", start=-1, kind="int64")
+        return self.node("TopK", [x, count], ["full", "int64"], largest=0)[0]
+
+    def save(self, path: Path) -> Path:
         graph = helper.make_graph(
             self._nodes, path.stem, self._inputs, self._outputs, list(self._initializers.values())
         )
-        domains = sorted({node.domain for node in self._nodes})
-        opsets = [helper.make_opsetid(domain, 1 if domain else OPSET) for domain in domains]
+        opsets = [helper.make_opsetid("", OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="edge-fsdil")
         path.write_bytes(model.SerializeToString())
+        return path
 
     def _describe(self, name: str, kind: Kind, dims: Dims) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(self.dtype(kind)), list(dims))

@@ -7,11 +7,8 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, softmax
 from edge_fsdil.model.backbone import TextTowerShape, TowerShape
-from edge_fsdil.model.readout import Outputs, Read
 
 PROMPT_LENGTH = 4  # also the length of "a photo of a"
-
-Embed = Callable[[Arrays], Array]
 
 
 def prompt_inputs(tokens: Array, layers: int, batch: int) -> Arrays:
@@ -27,12 +24,6 @@ def prompt_inputs(tokens: Array, layers: int, batch: int) -> Arrays:
     return {"prompts": prompts, "gates": gates}
 
 
-def embedding_of(outputs: Outputs) -> Array:
-    """Of a pass that went through every layer."""
-    assert outputs.embedding is not None
-    return outputs.embedding
-
-
 @dataclass(frozen=True, eq=False)
 class Prompts:
     """The same tokens for every image or, with keys, a pool that each image mixes for itself."""
@@ -44,29 +35,14 @@ class Prompts:
     def none(cls, tower: TowerShape) -> "Prompts":
         return cls(np.zeros((0, PROMPT_LENGTH, tower.width), np.float32))
 
-    def read(self, engine: Read, layers: int, images: Array) -> tuple[Outputs, Array | None]:
-        """The tower's outputs for images [batch, size, size, 3] and, for a pool, each mixture's entropy."""
-        inputs, entropies = self._inputs(lambda unprompted: embedding_of(engine(unprompted, None)), layers, images)
-        return engine(inputs, None), entropies
+    def mixed(self, embeddings: Array) -> tuple[Array, Array]:
+        """Of a pool, from the unprompted tower's embeddings: each image's tokens, and the entropy of their mixture."""
+        assert self.keys is not None
+        mixture = softmax(embeddings @ self.keys.T)
+        return np.tensordot(mixture, self.tokens, axes=1), -(mixture * np.log(np.maximum(mixture, 1e-30))).sum(axis=1)
 
-    def embed(self, engine: Embed, layers: int, images: Array) -> tuple[Array, Array | None]:
-        """As `read`, where only the unit embeddings are wanted."""
-        inputs, entropies = self._inputs(engine, layers, images)
-        return engine(inputs), entropies
 
-    def _inputs(self, engine: Embed, layers: int, images: Array) -> tuple[Arrays, Array | None]:
-        def with_tokens(tokens: Array) -> Arrays:
-            return {"image": images, **prompt_inputs(tokens, layers, len(images))}
-
-        if self.keys is None:
-            return with_tokens(self.tokens), None
-        scores = engine(with_tokens(self.tokens[0, :0])) @ self.keys.T  # the query comes from the unprompted tower
-        mixture = softmax(scores)
-        return with_tokens(self.tokens_for(scores)), -(mixture * np.log(np.maximum(mixture, 1e-30))).sum(axis=1)
-
-    def tokens_for(self, scores: Array) -> Array:
-        """[images, depth, slots, width] from each image's scores for the keys."""
-        return np.tensordot(softmax(scores), self.tokens, axes=1)
+See = Callable[[Prompts, Array], tuple[Array, Array]]  # from images [batch, size, size, 3] to features and patches
 
 
 HIDDEN = -1e4  # added to an attention score; larger constants overflow in FP16

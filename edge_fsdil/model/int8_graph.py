@@ -1,9 +1,10 @@
-"""The image tower with 8-bit matrix products, for ONNX Runtime on a CPU.
+"""The image tower with 8-bit matrix products, for a CPU, in standard ONNX.
 
-Weights have a scale per output channel, and activations are scaled as they arrive. A ViT's few huge activations
-would leave the rest only a few levels, so loud channels are evened out in advance and loud tokens on the fly.
+Weights have a scale for each output channel, and activations one for each token, so no picture changes another's
+result. A ViT's few loud channels would leave the rest only a few levels, so they are evened out in advance.
 """
 
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -18,30 +19,36 @@ from edge_fsdil.model.inputs import PROMPT_LENGTH
 from edge_fsdil.model.tower import ImageTower, Weights
 
 _READERS = {"norm1": ("query", "key", "value"), "norm2": ("fc1",)}
-_EXACT_LINEAR = "0.fc2"  # in CLIP, rounding here does as much harm as everywhere else
 _LEAST_ROWS = 8
-_LEAST_TOKEN_PEAK = 0.2  # just beyond GELU's most negative value
+_LEAST_GELU = -0.171  # no form of it goes lower
 
 
 class Int8Graph(ForwardGraph):
     def _linear(self, x: Value, name: str) -> Value:
-        if not name[0].isdigit() or name == _EXACT_LINEAR:
+        if not name[0].isdigit():  # rounding the pixels' projection does more harm than all the rest
             return super()._linear(x, name)
-        graph, weight, bias = self.graph, self.weights[f"{name}.weight"].T, self._weight(f"{name}.bias", "full")
-        scale = np.maximum(self._peaks(weight), 1e-12) / 127
-        quantized = (
-            graph.weight(f"{name}.weight", np.round(weight / scale), "int8"),
-            graph.weight(f"{name}.scale", scale, "full"),
-        )
-        if not name.endswith("fc2"):
-            return x.op(
-                "DynamicQuantizeMatMul", *quantized, graph.constant(np.array(0), "int8"), bias, domain="com.microsoft"
-            )
-        sizes = x.op("Abs") if self.shape.activation == "swiglu" else x
-        peaks = sizes.op("ReduceMax", axes=[-1], keepdims=1).op("Max", _LEAST_TOKEN_PEAK)
-        return (x * peaks.op("Reciprocal")).op(
-            "DynamicQuantizeMatMul", *quantized, domain="com.microsoft"
-        ) * peaks + bias
+        graph, weight, bias = self.graph, self.weights[f"{name}.weight"].T, self.weights[f"{name}.bias"]
+        if f"{name}.levels" not in self.weights:  # the next graph of this tower finds them here
+            self.weights[f"{name}.scale"] = np.maximum(self._peaks(weight), 1e-12) / 127
+            self.weights[f"{name}.levels"] = np.round(weight / self.weights[f"{name}.scale"]).astype(np.int8)
+        levels, scale = self.weights[f"{name}.levels"], self.weights[f"{name}.scale"]
+        stored = graph.weight(f"{name}.scale", scale, "full"), graph.weight(f"{name}.zero", 0 * scale, "int8")
+        matrix = graph.weight(f"{name}.weight", levels, "int8").op("DequantizeLinear", *stored, axis=1, kind="full")
+        is_gelu = name.endswith("fc2") and self.shape.activation != "swiglu"
+        if is_gelu:  # moved up to zero, it gets all 255 levels
+            x, bias = x - _LEAST_GELU, bias + _LEAST_GELU * levels.sum(axis=0) * scale
+        if x not in self._rounded:  # the query, the key and the value share theirs
+            peaks = graph.amax(x if is_gelu else x.op("Abs"), -1, keepdims=True).op("Max", 1e-6)
+            step, zero = (1 / 255, 0) if is_gelu else (1 / 127, 128)
+            grid = graph.constant(np.array(step), "full"), graph.constant(np.array(zero), "uint8")
+            rounded = (x / peaks).op("QuantizeLinear", *grid, kind="uint8")
+            self._rounded[x] = rounded.op("DequantizeLinear", *grid, kind="full"), peaks
+        rounded, peaks = self._rounded[x]
+        return (rounded @ matrix) * peaks + graph.weight(f"{name}.bias", bias, "full")
+
+    @cached_property
+    def _rounded(self) -> dict[Value, tuple[Value, Value]]:
+        return {}
 
     def _peaks(self, weight: Array) -> Array:
         """[inputs, outputs] → for each output, what must fit into 8 bits."""

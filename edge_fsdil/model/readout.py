@@ -1,35 +1,25 @@
 """What is read from an image tower: its embedding, which says what is there, and its patches, which say where."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 
-from edge_fsdil.core.arrays import Array, Arrays, normalize
-from edge_fsdil.model.backbone import Architecture
+from edge_fsdil.core.arrays import Array, Operations, Tensor, folding
+from edge_fsdil.model.backbone import Architecture, Backbone
 
 GRID = 3
-POOLS = GRID * GRID + 1  # the cells' averages, row by row, and then the maximum of each channel
 _DEPTH_SHARES = (1 / 2, 3 / 4, 11 / 12)  # the last layer computes only the embedding
 _CELL_CHANNELS = 192  # a cell's channels are added up in groups to this many, which halves versions and costs little
 _TAPS_WITH_MAXIMA = 2  # they see a tiny defect anywhere; the last tap's earns nothing
-TAPS_WITH_PATCHES = 2  # whose patches come out one by one too
 _LOOK_CHANNELS = 64
 
-
-class Outputs(NamedTuple):
-    """Of one pass through an image tower. One that stopped early has no embedding, and only the taps it reached."""
-
-    embedding: Array | None  # [images, embedding], unit length
-    pooled: Array  # [images, taps, POOLS, width], of the patches after the tower's final norm
-    patches: Array  # [images, first taps, patches, channels]; the same patches row by row, their channels in groups
-
-
-Read = Callable[[Arrays, int | None], Outputs]  # from an engine's inputs, and the tap's depth to stop at, if any
+# The graphs that classify: to the first tap, through every layer, and that with slots for prompts.
+HALF, WHOLE, PROMPTED = CLASSIFYING = "half", "whole", "prompted"
 
 
 def tap_depths(layers: int) -> tuple[int, ...]:
@@ -40,6 +30,10 @@ def tap_depths(layers: int) -> tuple[int, ...]:
 def patch_channels(width: int) -> int:
     """Channel c of a patch or a cell is added to channel c modulo this."""
     return min(width, _CELL_CHANNELS)
+
+
+def look_width(width: int) -> int:
+    return GRID**2 * min(width, _LOOK_CHANNELS)
 
 
 @cache
@@ -59,19 +53,6 @@ class Block(Struct, frozen=True):
     depth: int
     tap: int | None = None
 
-    @property
-    def channels(self) -> int:
-        return self.width // GRID**2 if self.kind == "grid" else self.width
-
-    def of(self, outputs: Outputs) -> Array:
-        if self.tap is None:
-            assert outputs.embedding is not None
-            return outputs.embedding
-        pools = outputs.pooled[:, self.tap]  # [images, POOLS, width]
-        if self.kind == "maximum":
-            return normalize(pools[:, -1])
-        return _folded(pools[:, :-1], self.channels)
-
     def __str__(self) -> str:
         return self.kind if self.tap is None else f"{self.kind} {self.depth}"
 
@@ -89,20 +70,35 @@ def standard_blocks(architecture: Architecture) -> Blocks:
     return (*blocks, Block("embedding", architecture.embedding_width, architecture.image.layers))
 
 
-def features_of(outputs: Outputs, blocks: Blocks) -> Array:
-    return np.concatenate([block.of(outputs) for block in blocks], axis=1)
+def blocks_of(architecture: Architecture, graph: str) -> Blocks:
+    return tuple(block for block in standard_blocks(architecture) if graph != HALF or block.tap == 0)
 
 
-def looks_of(patches: Array) -> Array:
-    """Short unit vectors that are alike for pictures that look alike, from one tap's [images, patches, channels]."""
-    return _folded(cell_weights(math.isqrt(patches.shape[1])) @ patches, min(_LOOK_CHANNELS, patches.shape[-1]))
+def read_out(
+    xp: Operations, backbone: Backbone, blocks: Blocks, tapped: Sequence[Tensor], embedding: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From each tap's patches [images, patches, width], after the tower's final norm.
+
+    It gives the features, the first tap's patches with their channels in groups, and the looks: short unit vectors
+    that are alike for pictures that look alike.
+    """
+    width, count = backbone.architecture.image.width, backbone.image_tokens - 1
+    channels, cells = patch_channels(width), xp.asarray(cell_weights(math.isqrt(count)))
+    groups, parts = xp.asarray(folding(width, channels)), []
+    for block in blocks:
+        if block.tap is None:
+            parts.append(embedding)
+        elif block.kind == "maximum":
+            parts.append(_unit(xp, xp.amax(tapped[block.tap], axis=1)))
+        else:
+            parts.append(_unit(xp, (cells @ tapped[block.tap] @ groups).reshape(-1, block.width)))
+    looks = parts[0].reshape(-1, GRID**2, channels) @ xp.asarray(folding(channels, look_width(width) // GRID**2))
+    patches = (tapped[0] @ groups).reshape(-1, count, channels)
+    return xp.concatenate(parts, axis=1), patches, _unit(xp, looks.reshape(-1, look_width(width)))
 
 
-def _folded(cells: Array, channels: int) -> Array:
-    """[images, cells, width] → unit vectors [images, cells·channels], each channel the sum of a group."""
-    if spare := -cells.shape[-1] % channels:
-        cells = np.pad(cells, ((0, 0), (0, 0), (0, spare)))
-    return normalize(cells.reshape(*cells.shape[:2], -1, channels).sum(axis=2).reshape(len(cells), -1))
+def _unit(xp: Operations, rows: Tensor) -> Tensor:
+    return rows / xp.sqrt(xp.sum(rows * rows, axis=1, keepdims=True) + 1e-24)
 
 
 def spans_of(blocks: Blocks) -> list[slice]:

@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from edge_fsdil.model.backbone import Activation, Backbone, ImageTowerShape, TowerShape
 from edge_fsdil.model.inputs import HIDDEN
-from edge_fsdil.model.readout import TAPS_WITH_PATCHES, cell_weights, patch_channels, tap_depths
+from edge_fsdil.model.readout import tap_depths
 
 Weights = dict[str, Tensor]
 Inputs = dict[str, Tensor]
@@ -99,7 +100,7 @@ class Tower(ABC):
         return torch.float32 if is_early and self.dtype == torch.bfloat16 else self.dtype
 
     def __call__(self, inputs: Inputs, hides_slots: bool = True) -> Tensor:
-        """Unit embeddings [B·R, embedding] for the inputs that export/README.md describes.
+        """Unit embeddings [B·R, embedding] for an `image` or packed texts, with `prompts` and `gates`.
 
         A caller who knows that the first layer writes every slot says so, and attention then needs no mask for them.
         """
@@ -112,7 +113,7 @@ class Tower(ABC):
         count = x.shape[1]
         x = torch.cat([x, slots], dim=1)
         for layer, mask in enumerate(self._masks(inputs, count, hides_slots)):
-            if layer > 0:
+            if layer > 0 and slots.shape[1]:
                 x[:, count:] = torch.lerp(x[:, count:].clone(), prompts[layer], gates[:, layer, :, None])
             is_cut = layer == self.shape.layers - 1 and not whole_last
             x = self._block(x, layer, mask, (lambda rows: self._read(rows, inputs)) if is_cut else None)
@@ -179,24 +180,14 @@ class ImageTower(Tower):
         super().__init__(shape, weights, device, dtype)
         self._mean = 255 * torch.tensor(shape.mean, device=device)
         self._std = 255 * torch.tensor(shape.std, device=device)
-        self._cells = torch.from_numpy(cell_weights(math.isqrt(len(weights["positions"]) - 1))).to(device)
 
-    def read(self, inputs: Inputs, depth: int | None = None, hides_slots: bool = True) -> Inputs:
-        """`pooled`, `patches` and, unless the tower stops after `depth` layers, `embedding`, as in `Outputs`."""
-        layers, taps, tapped, outputs = self.shape.layers, tap_depths(self.shape.layers), [], {}
-        for done, x in enumerate(self._layers(inputs, hides_slots, whole_last=layers in taps), 1):
+    def tapped(self, inputs: Inputs, depth: int, hides_slots: bool) -> tuple[list[Tensor], Tensor | None]:
+        """Each tap's patches within `depth` layers, after the final norm, and the embedding if those are all."""
+        layers, taps, tapped = self.shape.layers, tap_depths(self.shape.layers), []
+        for done, x in enumerate(islice(self._layers(inputs, hides_slots, whole_last=layers in taps), depth), 1):
             if done in taps:
                 tapped.append(self._norm(self._patches(x), "final_norm"))
-                if (depth or layers) <= done < layers:
-                    break
-        else:
-            outputs["embedding"] = self._embedding(self._read(x, inputs) if layers in taps else x)
-        patches, channels = torch.stack(tapped, dim=1), patch_channels(self.shape.width)
-        padded = F.pad(patches[:, :TAPS_WITH_PATCHES], (0, -self.shape.width % channels))
-        return outputs | {
-            "pooled": torch.cat([self._cells @ patches, patches.amax(dim=2, keepdim=True)], dim=2),
-            "patches": padded.unflatten(-1, (-1, channels)).sum(dim=-2),
-        }
+        return tapped, self._embedding(self._read(x, inputs) if layers in taps else x) if depth == layers else None
 
     def tokens(self, inputs: Inputs) -> Tensor:
         """[B, T, W] after the last layer and the final norm."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from edge_fsdil.classifier.classifier import (
     answer,
 )
 from edge_fsdil.classifier.explanation import Explanation, explain
+from edge_fsdil.classifier.export import Exported, export_model
 from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_class_names, refuse_reserved
@@ -40,12 +41,10 @@ from edge_fsdil.site.config import Setup, View, choose_name
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.position import put_in_place
 from edge_fsdil.site.scoring import score_pictures
-from edge_fsdil.site.states import confident
+from edge_fsdil.site.states import confident, least_confidences
 from edge_fsdil.site.status import Status, status_of
 from edge_fsdil.versions.store import Home
 from edge_fsdil.versions.version import Version, outline
-
-_PREDICTED_AT_ONCE = 32
 
 AreaLike = str | Sequence[float] | Sequence[Sequence[float]]  # x, y, width and height, or four corners
 Labelled = PicturesByClass | StrPath  # pictures by class name, or a folder or zip archive of them
@@ -73,6 +72,15 @@ def framing_of(setup: Setup, home: Path, view: str | None = None) -> tuple[Frami
     return Framing(chosen.region, chosen.rotation, watched, steady), chosen
 
 
+class _Sight(NamedTuple):
+    """How the site, as it is set up, has a classifier see its pictures."""
+
+    setup: Setup
+    framing: Framing
+    view: View | None
+    threshold: float
+
+
 class Classifier:
     """Classifies with the active version, and follows it and the site's settings as they change. Safe across threads.
 
@@ -95,6 +103,7 @@ class Classifier:
             ClassifierStore(Home(self.home), self.site.engine, _unsaved) if _unsaved else self.site.store(self.home)
         )
         self._view = view
+        self._last_sight: _Sight | None = None
 
     @classmethod
     def create(
@@ -139,15 +148,15 @@ class Classifier:
     @property
     def view(self) -> View | None:
         """None if several views cut their pictures differently, and none was named."""
-        return framing_of(self.site.setup(), self.home, self._view)[1]
+        return self._sight().view
 
     @property
     def framing(self) -> Framing:
-        return framing_of(self.site.setup(), self.home, self._view)[0]
+        return self._sight().framing
 
     @property
     def unknown_threshold(self) -> float:
-        return (self.view or self.site.setup().config).unknown_threshold
+        return self._sight().threshold
 
     @property
     def runtime(self) -> Runtime:
@@ -171,20 +180,22 @@ class Classifier:
 
         `color` is an array's channel order. `region` takes the place of the view's own for this call.
         """
-        framing = self.framing if region is None else replace(self.framing, region=parse_area(region))
-        found = self.answers(picture if _is_several(picture) else [picture], framing, color)
-        view = self.view
-        predictions = [confident(each.prediction, view) if view else each.prediction for _, each in found]
-        return predictions if _is_several(picture) else predictions[0]
+        framing = None if region is None else replace(self.framing, region=parse_area(region))
+        pictures = picture if (is_several := _is_several(picture)) else [picture]
+        predictions = [each.prediction for _, each in self.answers(pictures, framing, color)]
+        return predictions if is_several else predictions[0]
 
     def answers(
-        self, pictures: Iterable[Picture | Crop], framing: Framing, color: Color = "rgb"
+        self, pictures: Iterable[Picture | Crop], framing: Framing | None = None, color: Color = "rgb"
     ) -> Generator[tuple[Crop, Answer], None, None]:
-        version, waiting, threshold = self.store.version(), iter(pictures), self.unknown_threshold
-        size = version.backbone.image_size
-        while crops := [framing.crop(each, size, color) for each in islice(waiting, _PREDICTED_AT_ONCE)]:
-            images = np.stack([crop.pixels for crop in crops])
-            yield from zip(crops, answer(version, self.store.encoder(version), images, threshold), strict=True)
+        """Under the view's thresholds and, unless another is given, its framing."""
+        version, waiting, (_, own, view, threshold) = self.store.version(), iter(pictures), self._sight()
+        encoder, size = self.store.encoder(version), version.backbone.image_size
+        while crops := [(framing or own).crop(each, size, color) for each in islice(waiting, encoder.batch_size)]:
+            for crop, found in zip(
+                crops, answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold), strict=True
+            ):
+                yield crop, Answer(confident(found.prediction, view), found.look) if view else found
 
     def explain(self, picture: Picture | Crop, color: Color = "rgb") -> Explanation:
         """The answer, with maps of where the picture is unusual and of what spoke for its class."""
@@ -325,11 +336,15 @@ class Classifier:
         """Add what these saved versions learned, as one new version. What they share with this one counts once."""
         return transfer.merge_versions(self.store.written_home(), [Path(file) for file in files])
 
-    def export(self, out: StrPath, format: str = "onnx") -> Runtime:
-        """Write a model that runs without this package; returns what it was checked on."""
-        engine = replace(self.store.engine, precision="fp32") if self.store.step_down_reason() else self.store.engine
-        cutting = self._framing_for("given to the export"), self.unknown_threshold
-        return transfer.export_model(self.store.version(), Path(out).absolute(), format, engine, *cutting)
+    def export(
+        self, out: StrPath, format: str = "onnx", *, with_corrections: bool = False, with_text: bool = False
+    ) -> Exported:
+        """Write a model that runs without this package; returns what it was checked on, and what it left out."""
+        engine = self.store.engine.in_fp32() if self.store.step_down_reason() else self.store.engine
+        version, view = self.store.version(), self.view
+        least = least_confidences(view, version.class_names) if view else dict.fromkeys(version.class_names, 0.0)
+        rules = self._framing_for("given to the export"), self.unknown_threshold, least
+        return export_model(version, Path(out).absolute(), format, engine, *rules, with_corrections, with_text)
 
     def close(self) -> None:
         """Free the engine. A later call opens it again."""
@@ -340,6 +355,13 @@ class Classifier:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _sight(self) -> _Sight:
+        setup, sight = self.site.setup(), self._last_sight
+        if sight is None or sight.setup is not setup:
+            framing, view = framing_of(setup, self.home, self._view)
+            sight = self._last_sight = _Sight(setup, framing, view, (view or setup.config).unknown_threshold)
+        return sight
 
     def _teach(
         self, lesson: Lesson, progress: Progress, on_first: Callable[[LearnResult], object] | None

@@ -5,6 +5,7 @@ The page can name no file, and no folder outside the site.
 
 import itertools
 import logging
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -51,6 +52,7 @@ class SiteFolder:
         self.problem: EdgeFsdilError | None = None  # why the latest edit is not being followed
         self.renamed: dict[str, str] = {}  # the view that was last renamed here: its new name, by its old one
         self._lock, self._stores = threading.RLock(), dict[Path, ClassifierStore]()
+        self._followed = [self.path / name for name in (SITE_FILE, CONFIG_FILE, POINTER_FILE)]
         self._stamp, self._setup = self._look(), read_setup(self.path, flags, needs_view)
         config = self._setup.config
         self.engine = EngineSettings(config.engine, config.precision, config.device_config)
@@ -284,7 +286,8 @@ class SiteFolder:
                     )
 
     def _look(self) -> tuple[Any, ...]:
-        return stamp_of(self.path / SITE_FILE), stamp_of(self.path / CONFIG_FILE), (self.path / POINTER_FILE).exists()
+        site_file, config_file, pointer = self._followed
+        return stamp_of(site_file), stamp_of(config_file), os.access(pointer, os.F_OK)
 
     def _follow_edit(self, had_file: bool) -> None:
         before, file = self._setup, self.path / SITE_FILE

@@ -27,8 +27,6 @@ from edge_fsdil.site.shots import LabelledView, labelled_views
 from edge_fsdil.site.states import confident
 from edge_fsdil.versions.version import Version
 
-_BATCH = 4
-
 log = logging.getLogger(__name__)
 
 
@@ -115,7 +113,7 @@ def _score(
     """A few at a time, so that no more than those are in memory."""
 
     def answered(waiting: Iterator[_ToScore], done: int = 0) -> Iterator[Answered]:
-        while batch := list(islice(waiting, _BATCH)):
+        while batch := list(islice(waiting, store.encoder(version).batch_size)):
             images = np.stack([each.crop.pixels for each in batch])
             thresholds = [each.view.unknown_threshold if each.view else threshold for each in batch]
             answers = answer(version, store.encoder(version), images, thresholds)

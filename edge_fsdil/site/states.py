@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -44,14 +44,18 @@ UNKNOWN, UNAVAILABLE = State(None), State(None, available=False)
 PAUSED = State(None, available=False, reason="paused")
 
 
+def least_confidences(view: View, classes: Collection[str]) -> dict[str, float]:
+    least = {name_key(name): share for name, share in view.least_confidence.items()}
+    # One for a class that is not there, such as a misspelled one, may have been meant for any other.
+    stray = max((least[key] for key in least.keys() - map(name_key, classes)), default=0.0)
+    return {name: least.get(name_key(name), stray) for name in classes}
+
+
 def confident(prediction: Prediction, view: View) -> Prediction:
     """Without its label if that is less sure than the view asks."""
     if prediction.label is None or not view.least_confidence:
         return prediction
-    least = {name_key(name): share for name, share in view.least_confidence.items()}
-    # One for a class that is not there, such as a misspelled one, may have been meant for any other.
-    strays = (least[key] for key in least.keys() - map(name_key, prediction.probabilities))
-    if prediction.confidence >= least.get(name_key(prediction.label), max(strays, default=0)):
+    if prediction.confidence >= least_confidences(view, prediction.probabilities)[prediction.label]:
         return prediction
     return replace(prediction, label=None, reason=BELOW_LEAST)
 

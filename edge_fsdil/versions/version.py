@@ -17,10 +17,10 @@ from edge_fsdil.head.corrections import Points
 from edge_fsdil.head.head import Head
 from edge_fsdil.head.sums import Lessons, Outline, Spans, taught_ids
 from edge_fsdil.head.tuning import Tuning
-from edge_fsdil.head.vote import Linear, voted
+from edge_fsdil.head.vote import Linear, are_plain, voted
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.model.readout import Blocks, Read, features_of, spans_of
+from edge_fsdil.model.inputs import Prompts, See
+from edge_fsdil.model.readout import HALF, PROMPTED, WHOLE, Blocks, spans_of
 
 DEFAULT_METHOD, SUMS_ONLY = "pgo-lda", "lda"  # the others answer by their trained head alone, as their papers do
 WHOLE_FRAME: Outline = (0.0, 0.0, 1.0, 1.0)  # a camera's; a file that is not cut has none, and may be cut out already
@@ -165,6 +165,17 @@ class Version:
     def with_lessons(self, lessons: Lessons) -> "Version":
         return self if lessons == self.lessons else replace(self, lessons=lessons, former_head=None)
 
+    @cached_property
+    def stops_early(self) -> bool:
+        """Whether its lessons have shown that half of the tower is enough for its vote and its novelty."""
+        is_voting = self.method in (DEFAULT_METHOD, SUMS_ONLY) and not (self.former_head or self.has_old_readout)
+        return is_voting and not (self.untaught or self.prompts.tokens.size) and are_plain(self.lessons, self.tuning)
+
+    @cached_property
+    def graph(self) -> str:
+        """The shortest that gives its answers. A correction reads every block."""
+        return PROMPTED if self.prompts.tokens.size else HALF if self.stops_early and not self.corrections else WHOLE
+
     def linear_for(self, lessons: Lessons) -> Linear:
         """What its method makes of these."""
         is_trained_alone = self.method not in (None, DEFAULT_METHOD, SUMS_ONLY) and self.own_head.knows(
@@ -172,14 +183,14 @@ class Version:
         )
         if is_trained_alone or not lessons:
             return self.own_head
-        return voted(lessons, self.own_head, self.class_ids, self.spans, self.tuning)
+        return voted(lessons, self.own_head, self.class_ids, self.spans, self.tuning, self.stops_early)
 
     @cached_property
     def head(self) -> Head:
         linear = self.former_head or self.linear_for(self.lessons)
-        return Head(self.class_ids, linear, self.lessons, self.corrections, self.spans, self.tuning)
+        return Head(self.class_ids, linear, self.lessons, self.corrections, self.spans, self.tuning, self.stops_early)
 
-    def see(self, engine: Read, images: Array) -> tuple[Array, Array, Array | None]:
-        """The features and patches of images [batch, size, size, 3] and, for a pool of prompts, the entropies."""
-        outputs, entropies = self.prompts.read(engine, self.backbone.architecture.image.layers, images)
-        return features_of(outputs, self.blocks), outputs.patches[:, 0], entropies
+    def see(self, engine: See, images: Array) -> tuple[Array, Array]:
+        """Its own features of images [batch, size, size, 3], and their patches."""
+        features, patches = engine(self.prompts, images)
+        return features[:, -self.spans[-1].stop :], patches

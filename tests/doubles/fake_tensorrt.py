@@ -19,7 +19,9 @@ NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", ["
 MemoryPoolType = enum.IntEnum("MemoryPoolType", ["WORKSPACE"])
 TensorIOMode = enum.IntEnum("TensorIOMode", ["INPUT", "OUTPUT"])
 DataType = enum.IntEnum("DataType", {"FLOAT": 1, "UINT8": 2, "INT32": 6, "HALF": 10})  # ONNX's numbers
-LayerType = enum.IntEnum("LayerType", ["NORMALIZATION", "ELEMENTWISE", "REDUCE", "UNARY", "MATRIX_MULTIPLY", "SHUFFLE"])
+LayerType = enum.IntEnum(
+    "LayerType", ["NORMALIZATION", "ELEMENTWISE", "REDUCE", "UNARY", "MATRIX_MULTIPLY", "SELECT", "SHUFFLE"]
+)
 ExecutionContextAllocationStrategy = enum.IntEnum("ExecutionContextAllocationStrategy", ["USER_MANAGED"])
 float32 = DataType.FLOAT
 
@@ -33,6 +35,7 @@ def reset():
         contexts=0,
         batches=[],
         launches=0,
+        copies=[],
         allocations=0,
         fails_to_build=False,
         fails_to_capture=False,
@@ -211,9 +214,11 @@ class IExecutionContext:
             for dim, size in zip(self._engine._tensors[name].shape.dim, shape, strict=True)
             if dim.dim_param
         }
-        if name == "prompts" and "image" in self._engine._inputs:  # the one size that a real engine works out
+        if name == "prompts" and "image" in self._engine._inputs:  # a real engine works such sizes out
             _, side, *_ = (dim.dim_value for dim in self._engine._tensors["image"].shape.dim)
             self._sizes["sequence"] = 1 + (side // 8) ** 2 + shape[2]
+        if name == "row_classes":
+            self._sizes["answer"] = 2 + shape[1] + 9 * 32
         return all(low <= size <= high for low, size, high in zip(least, shape, most, strict=True))
 
     def get_tensor_shape(self, name):
@@ -278,6 +283,7 @@ class cuda:
         own = [address for address in (target, source) if address in cuda._memory]
 
         def copy():
+            seen.copies.append(size)
             assert own and all(size <= len(cuda._memory[address]) for address in own)
             ctypes.memmove(target, source, size)
 

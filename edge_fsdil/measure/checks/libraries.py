@@ -24,6 +24,7 @@ from edge_fsdil.core.release import DISTRIBUTION, major_minor, requirements
 from edge_fsdil.engines import hardware
 from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.engines.onnx_runtime import CUDA_PROVIDER
+from edge_fsdil.engines.table import ENGINES
 from edge_fsdil.measure.doctor import Checks, Notes, examine, ok, problem, warning
 
 _OPENCV_WHEELS = ("opencv-python", "opencv-python-headless", "opencv-contrib-python", "opencv-contrib-python-headless")
@@ -40,6 +41,7 @@ def library_checks() -> Checks:
         "torchvision": _torchvision,
         "backbones": _backbones,
         "tensorrt": _tensorrt,
+        "openvino": _openvino,
         "onnxruntime": _onnxruntime,
         "opencv": _opencv,
         "pyav": _pyav,
@@ -161,6 +163,11 @@ def _tensorrt() -> Notes:
         yield problem(f"{release} is older than 10.3.", "Upgrade TensorRT; on a Jetson, flash JetPack 6.1 or later.")
     else:
         yield ok(f"{release}. Some releases compute wrongly in silence, so each engine is compared with PyTorch.")
+
+
+def _openvino() -> Notes:
+    if ENGINES["openvino"].precisions:
+        yield ok(f"{load_library('openvino').__version__}; its telemetry is off")
 
 
 def _onnxruntime() -> Notes:
