@@ -84,6 +84,7 @@ def home(tmp_path, _day_home):
 @pytest.fixture
 def gaining(monkeypatch):
     """These pictures are too easy for trained prompts to show a gain, so the guard is told that they do."""
+    monkeypatch.setattr("edge_fsdil.versions.version.are_plain", lambda *_: False)
     monkeypatch.setattr("edge_fsdil.learning.guard.lack_of_gain", lambda *_: None)
 
 

@@ -36,7 +36,7 @@ def task_on(version, device="cpu", dtype=torch.float32, progress=lambda *_: None
     backbone, weights = version.backbone, load_weights(version.backbone)
     opened = {tower: TorchLearner(make_tower(backbone, weights, tower, device, dtype)) for tower in ("image", "text")}
     towers = Towers(Recipe(backbone, REFERENCE, "learning", load_device_config("cpu")), Verdict(None), opened)
-    bench = SimpleNamespace(towers=towers, progress=progress)
+    bench = SimpleNamespace(towers=lambda *_: towers, progress=progress)
     return Task(version, Shots(version, shots("day", 2)), None, Settings(**settings), bench)
 
 
@@ -80,7 +80,7 @@ def test_the_tasks_gradient_is_the_one_that_is_projected_for_each_stored_paramet
     task = task_on(clip, epochs=1, batch=6, start="random", **plain)
     method, seen = PgoBen(task), []
     images, labels = torch.tensor(task.lesson.batch(range(6))), torch.tensor(task.lesson.labels)
-    teacher = PromptModel(clip, clip.state, task.bench.towers).frozen()(images).softmax(-1)
+    teacher = PromptModel(clip, clip.state, task.bench.towers()).frozen()(images).softmax(-1)
 
     def losses(logits, part):
         return [F.cross_entropy(logits, labels), F.kl_div(logits.log_softmax(-1), teacher, reduction="batchmean")]

@@ -14,10 +14,11 @@ import pytest
 import backbones
 from doubles import fake_tensorrt
 from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.engines import cache, hardware, selection
 from edge_fsdil.engines.build import build_in_child
 from edge_fsdil.engines.device_config import load_device_config
-from edge_fsdil.engines.encoder import Encoder, reference_encoder
+from edge_fsdil.engines.encoder import reference_encoder, shared_encoder
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.table import CHOICES
@@ -147,7 +148,7 @@ def test_it_learns_infers_and_exports_through_tensorrt(gpu, tmp_path, tiny_clip,
 @pytest.mark.parametrize("can_capture", [True, False])
 def test_new_prompts_go_into_the_same_buffers(gpu, tiny_dino, can_capture):
     gpu.fails_to_capture = not can_capture
-    encoder = Encoder(selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32"))
+    encoder = shared_encoder(obtain_backbone(tiny_dino), EngineSettings("tensorrt", "fp32", "orin-nano"))
     image, tokens = np.zeros((1, 32, 32, 3), np.uint8), np.random.default_rng(0).normal(size=(2, 3, 4, 32))
     first, second = map(Prompts, tokens)
     before, allocations, gpu.launches = encoder.see(first, image)[0], gpu.allocations, 0
@@ -197,7 +198,8 @@ def test_a_failed_build_quotes_tensorrt_steps_down_and_waits_a_day(gpu, tiny_din
 
 def test_any_batch_goes_through_in_a_few_shapes_within_the_profile(gpu, tiny_dino):
     backbone, random = obtain_backbone(tiny_dino), np.random.default_rng(0)
-    encoder = Encoder(selection.select(backbone, "inference", load_device_config("thor"), "tensorrt", "fp32"))
+    encoder = shared_encoder(backbone, EngineSettings("tensorrt", "fp32", "thor"), "prompted")
+    encoder.see(Prompts.none(backbone.architecture.image), np.zeros((1, 32, 32, 3), np.uint8))
     gpu.batches.clear()
     for repeat in range(3):
         contexts = gpu.contexts

@@ -13,10 +13,11 @@ from itertools import pairwise
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from edge_fsdil.cameras.pictures import Color
 from edge_fsdil.classifier.classifier import ClassifierStore, answer, known_spelling
-from edge_fsdil.core.arrays import evenly
+from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.core.files import locked, write_atomically
 from edge_fsdil.core.names import clean_name
 from edge_fsdil.engines.encoder import Runtime, reference_encoder, shared_encoder
@@ -36,7 +37,7 @@ from edge_fsdil.versions.store import CORRECTION, DROPPING, RENAMING, Home
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 
 _FIRST_CHECKED = 6  # held-out pictures that the first version waits for
-_MOST_COMPARED = 16  # shots, with FP32
+_FIRST_COMPARED, _MOST_COMPARED = 3, 16  # shots, with FP32; the rest only if it makes a difference to the first
 _TIE = 0.1  # between two classes this close in probability, any rounding decides
 
 log = logging.getLogger(__name__)
@@ -190,13 +191,21 @@ class LessonRun:
         if not self._is_wanted(draft) or not self._is_reduced():
             return None
         encoders = store.encoder(draft), reference_encoder(draft.backbone, store.engine.device_config)
-        compared, differences = evenly(len(self._shots), _MOST_COMPARED), 0
-        for done, index in enumerate(compared, 1):
-            found, exact = (answer(draft, encoder, self._shots.batch([index]))[0].prediction for encoder in encoders)
-            differences += any(
-                a.confidence - a.probabilities[b.best] >= _TIE for a, b in [(found, exact), (exact, found)]
-            )
-            progress("Comparing with FP32", done, len(compared))
+        compared = evenly(len(self._shots), _MOST_COMPARED)
+
+        def shares(indices: Array) -> tuple[Array, Array]:
+            """[shots, classes] in this engine, and in FP32."""
+            progress("Comparing with FP32", 0, len(indices))
+            answers = (answer(draft, encoder, self._shots.batch(indices)) for encoder in encoders)
+            found, exact = (np.array([[*each.prediction.probabilities.values()] for each in own]) for own in answers)
+            progress("Comparing with FP32", len(indices), len(indices))
+            return found, exact
+
+        if np.allclose(*shares(compared[evenly(len(compared), _FIRST_COMPARED)]), atol=_TIE / 2):
+            return None
+        both, rows = shares(compared), np.arange(len(compared))
+        gaps = [one.max(axis=1) - one[rows, other.argmax(axis=1)] for one, other in (both, both[::-1])]
+        differences = int((np.maximum(*gaps) >= _TIE).sum())
         if not differences:
             return None
         runtime, marker = encoders[0].runtime, store.home.step_down_path
@@ -230,7 +239,8 @@ class LessonRun:
         return not objections or (self._lesson.force and NOT_FINITE not in objections)
 
     def _trains_prompts(self) -> bool:
-        return self._method == DEFAULT_METHOD and has_prompts_to_try(self.start, self._shots)
+        is_plain = self.first is not None and self.first.stops_early
+        return self._method == DEFAULT_METHOD and not is_plain and has_prompts_to_try(self.start, self._shots)
 
     def _is_reduced(self) -> bool:
         return self._store.encoder(self.start).runtime.precision != "fp32"

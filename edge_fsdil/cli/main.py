@@ -1,5 +1,7 @@
 """The commands, and how the program ends."""
 
+import atexit
+import gc
 import io
 import logging
 import signal
@@ -73,3 +75,6 @@ def main() -> None:
         note(f"Error: {getattr(error, 'filename', None) or 'The system'}: {summarize(error)}.")
         note("Check the path, its permissions, and the free space and memory; then try again.")
         sys.exit(1)
+
+
+atexit.register(gc.freeze)  # collecting PyTorch's objects would hold up the exit for half a second

@@ -2,14 +2,13 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
-import msgspec
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, chunks
@@ -59,10 +58,11 @@ class Answered(NamedTuple):
 class Encoder:
     """Takes any number of images [batch, size, size, 3] at once. Safe across threads."""
 
-    def __init__(self, opened: Towers[Reader]) -> None:
-        self._recipe, self._verdict, self._readers = opened.recipe, opened.verdict, dict(opened.opened)
-        self.backbone, self.device_config = opened.recipe.backbone, opened.recipe.config
-        self.runtime, self.batch_size = runtime_of(opened.recipe, opened.verdict), opened.recipe.batch_size
+    def __init__(self, open_graph: Callable[[str], Towers[Reader]], first: str = WHOLE) -> None:
+        """Each graph takes memory of its own, so any but the `first` is opened when it is needed."""
+        self._open_graph, self._readers = open_graph, dict[str, Reader]()
+        recipe = self._open(first)
+        self.backbone, self.device_config = recipe.backbone, recipe.config
         self._shape = self.backbone.architecture.image
         self._spans = {graph: spans_of(blocks_of(self.backbone.architecture, graph)) for graph in CLASSIFYING}
         self._no_head = Head.of_nothing(self._spans[WHOLE])
@@ -86,6 +86,10 @@ class Encoder:
         mixed, entropies, parts = None, None, []
         if prompts.keys is not None:
             mixed, entropies = prompts.mixed(self.see(Prompts.none(self._shape), images)[0][:, self._spans[WHOLE][-1]])
+        if graph not in self._readers:
+            with self._turn():
+                if graph not in self._readers:
+                    self._open(graph)
         given = head.inputs(self._spans[graph], patch_channels(self._shape.width))
         for part in chunks(len(images), self.batch_size):
             count = part.stop - part.start
@@ -97,8 +101,7 @@ class Encoder:
             elif graph == PROMPTED:
                 inputs |= _repeated(prompts, layers, total)
             with self._turn():
-                reader, started = self._reader(graph), time.perf_counter()
-                found = reader.run(inputs, outputs)
+                started, found = time.perf_counter(), self._readers[graph].run(inputs, outputs)
                 self.busy_seconds += time.perf_counter() - started
             parts.append([each[:count] for each in found])
         return parts[0] if len(parts) == 1 else [np.concatenate(each) for each in zip(*parts, strict=True)], entropies
@@ -109,11 +112,11 @@ class Encoder:
             return count
         return min(1 << (count - 1).bit_length(), count + -count % _PADDING_STEP, self.batch_size)
 
-    def _reader(self, graph: str) -> Reader:
-        """Each takes memory of its own, and most processes need only one."""
-        if graph not in self._readers:
-            self._readers |= open_checked(msgspec.structs.replace(self._recipe, wanted=(graph,)), self._verdict).opened
-        return self._readers[graph]
+    def _open(self, graph: str) -> Recipe:
+        towers = self._open_graph(graph)
+        self._readers |= towers.opened
+        self.runtime, self.batch_size = runtime_of(towers.recipe, towers.verdict), towers.recipe.batch_size
+        return towers.recipe
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -146,14 +149,14 @@ def shared_encoder(backbone: Backbone, config: EngineOptions, graph: str = WHOLE
     choice = load_device_config(config.device_config), config.engine, config.precision
     key = backbone.sha256, backbone.image_size, *choice
     with _opening:
-        tower = _open[key] = _open.get(key) or Encoder(select(backbone, "inference", *choice, (graph,)))
-    return tower
+        found = _open.get(key) or Encoder(lambda wanted: select(backbone, "inference", *choice, (wanted,)), graph)
+        return _open.setdefault(key, found)
 
 
 def reference_encoder(backbone: Backbone, device_config: str | None = None) -> Encoder:
     """FP32 PyTorch on the CPU, which engines are checked against. It needs no build."""
-    recipe = Recipe(backbone, REFERENCE, "inference", load_device_config(device_config), (WHOLE,))
-    return Encoder(open_checked(recipe, Verdict(None)))
+    recipe = partial(Recipe, backbone, REFERENCE, "inference", load_device_config(device_config))
+    return Encoder(lambda wanted: open_checked(recipe((wanted,)), Verdict(None)))
 
 
 def runtime_of(recipe: Recipe, verdict: Verdict) -> Runtime:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.engines.device_config import DeviceConfig
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.readout import CLASSIFYING
+from edge_fsdil.model.readout import HALF, PROMPTED, WHOLE
 
 Purpose = Literal["inference", "learning", "export"]
 
@@ -31,13 +31,14 @@ class Recipe(Struct, frozen=True):
     choice: Choice
     purpose: Purpose
     config: DeviceConfig
-    wanted: tuple[str, ...] = ()  # the graphs to open at once, if not all; an export has no others
+    wanted: tuple[str, ...] = ()  # the graphs to open, if not all
 
     @property
     def graphs(self) -> tuple[str, ...]:
-        if self.has_gradients:
-            return ("image", "text") if self.backbone.has_text else ("image",)
-        return self.wanted if self.purpose == "export" else CLASSIFYING
+        """Those that are built. The next version may need the other depth at once, but seldom has prompts."""
+        if self.purpose == "inference" and PROMPTED not in self.wanted:
+            return HALF, WHOLE
+        return self.wanted or (("image", "text") if self.backbone.has_text else ("image",))
 
     @property
     def has_gradients(self) -> bool:
@@ -45,8 +46,11 @@ class Recipe(Struct, frozen=True):
 
     @property
     def batch_size(self) -> int:
-        """The most pictures in one pass. Only learning keeps activations, and a CPU gains nothing from more."""
-        return self.config.image_chunk * (1 if self.has_gradients or self.choice.device == "cpu" else 4)
+        """The most pictures in one pass. Past two a core, a CPU only takes more memory."""
+        chunk = self.config.image_chunk
+        if self.has_gradients:
+            return chunk
+        return min(chunk, 2 * self.config.thread_count) if self.choice.device == "cpu" else 4 * chunk
 
     def layers(self, tower: str) -> int:
         return int(getattr(self.backbone.architecture, tower).layers)

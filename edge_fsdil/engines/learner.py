@@ -1,6 +1,7 @@
 """A frozen tower as learning sees it: two calls, on tensors that stay on the learning device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,13 @@ class Learner(ABC):
     @abstractmethod
     def _backward(self, cotangents: Tensor) -> Tensor:
         """[losses, *prompts.shape]"""
+
+
+@torch.enable_grad()
+def pulled_back(outputs: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The inputs' gradients. Given the cotangents themselves, autograd would import a whole algebra system."""
+    products = [(output * cotangent.detach()).sum() for output, cotangent in zip(outputs, cotangents, strict=True)]
+    return torch.autograd.grad(products, inputs, retain_graph=True)
 
 
 def tensor_device(choice: Choice) -> str:

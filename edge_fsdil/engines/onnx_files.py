@@ -39,6 +39,12 @@ def write_graphs(recipe: Recipe, weights: Weights, folder: Path, precision: str 
     return [graph.save(folder / f"{name}.onnx") for name, graph in graphs.items()]
 
 
+def remove_graphs(folder: Path) -> None:
+    """Once an engine has been made of them."""
+    for source in [*folder.glob("*.onnx"), *folder.glob("*.weights")]:
+        source.unlink()
+
+
 def _write_classifying(writer: type[ForwardGraph], graph: Graph, backbone: Backbone, arrays: Arrays, name: str) -> None:
     shape, blocks = backbone.architecture.image, blocks_of(backbone.architecture, name)
     tower = writer(graph, backbone, shape, arrays, blocks[-1].depth, tap_depths(shape.layers), name == PROMPTED)

@@ -1,7 +1,9 @@
 """OpenVINO, whose 8-bit products are the quickest on x86."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +12,35 @@ from edge_fsdil.engines.interface import Reader, Recipe
 from edge_fsdil.engines.libraries import load_library
 
 
+def compile_graphs(recipe: Recipe, weights: Any, folder: Path) -> None:
+    """A compiled graph opens in a fifth of the time."""
+    from edge_fsdil.engines.onnx_files import remove_graphs, write_graphs
+
+    def compile_graph(graph: Path) -> None:
+        compiled = openvino.Core().compile_model(graph, "CPU", _settings(recipe))
+        graph.with_suffix(".blob").write_bytes(compiled.export_model().getbuffer())
+
+    openvino = load_library("openvino")
+    with ThreadPoolExecutor(recipe.config.thread_count) as pool:
+        list(pool.map(compile_graph, write_graphs(recipe, weights, folder)))
+    remove_graphs(folder)
+
+
+def _settings(recipe: Recipe) -> dict[str, object]:
+    return {
+        "INFERENCE_PRECISION_HINT": "f32",  # between the products; it would choose BF16, for the head too
+        "INFERENCE_NUM_THREADS": recipe.config.thread_count,
+        "ENABLE_CPU_PINNING": False,  # the cameras and a lesson need the same cores
+    }
+
+
 class OpenVinoReader(Reader):
     def __init__(self, recipe: Recipe, folder: Path, graph: str) -> None:
         super().__init__()
-        self._openvino = load_library("openvino")
-        settings = {
-            "INFERENCE_PRECISION_HINT": "f32",  # between the products; it would choose BF16, for the head too
-            "INFERENCE_NUM_THREADS": recipe.config.thread_count,
-            "ENABLE_CPU_PINNING": False,  # the cameras and a lesson need the same cores
-        }
-        compiled = self._openvino.Core().compile_model(folder / f"{graph}.onnx", "CPU", settings)
-        self._request = compiled.create_infer_request()
+        self._openvino = openvino = load_library("openvino")
+        self._mapped = np.memmap(folder / f"{graph}.blob", np.uint8, "c")  # which the model goes on reading
+        blob = openvino.Tensor(self._mapped, shared_memory=True)
+        self._request = openvino.Core().import_model(blob, "CPU", _settings(recipe)).create_infer_request()
 
     def _run(self, changed: Arrays, outputs: Sequence[str]) -> list[Array]:
         for name, array in changed.items():

@@ -15,7 +15,7 @@ from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.engines.classifying import outputs_of
 from edge_fsdil.engines.interface import Reader, Recipe, tower_of
-from edge_fsdil.engines.learner import Learner
+from edge_fsdil.engines.learner import Learner, pulled_back
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.readout import PROMPTED, blocks_of
@@ -116,7 +116,7 @@ class _Pass:
         self.inputs, self.outputs = inputs, forward(inputs)
 
     def gradient(self, cotangent: Tensor) -> Tensor:
-        return torch.autograd.grad(self.outputs["embedding"], self.inputs["prompts"], cotangent, retain_graph=True)[0]
+        return pulled_back([self.outputs["embedding"]], [cotangent], [self.inputs["prompts"]])[0]
 
 
 class _RecordedPass(_Pass):

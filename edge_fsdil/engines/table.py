@@ -53,7 +53,7 @@ ENGINES = {
         precisions={"cpu": ("int8",)} if (sys.platform, platform.machine()) == ("linux", "x86_64") else {},
         require=lambda choice: load_library("openvino"),
         cache_key=lambda recipe: [load_library("openvino").__version__],
-        build="onnx_files:write_graphs",
+        build="openvino:compile_graphs",
         reader="openvino:OpenVinoReader",
     ),
     "onnxruntime": EngineRow(

@@ -10,7 +10,7 @@ from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.limits import MAX_CLASSES, MAX_CORRECTIONS, MAX_PROMPT_SLOTS
 from edge_fsdil.engines.interface import Recipe
 from edge_fsdil.engines.libraries import load_library
-from edge_fsdil.engines.onnx_files import write_graphs
+from edge_fsdil.engines.onnx_files import remove_graphs, write_graphs
 from edge_fsdil.engines.tensorrt_runtime import refusal, shared_logger
 from edge_fsdil.model.inputs import PROMPT_LENGTH
 from edge_fsdil.model.tower import Weights
@@ -31,8 +31,7 @@ def build_engines(recipe: Recipe, weights: Weights, folder: Path) -> None:
     trt = load_library("tensorrt")
     for graph in write_graphs(recipe, weights, folder, None if is_strongly_typed(trt) else "fp32"):
         build_engine(trt, recipe, graph, folder.parent / f"timings-{trt.__version__}.cache")
-    for source in [*folder.glob("*.onnx"), *folder.glob("*.weights")]:
-        source.unlink()
+    remove_graphs(folder)
 
 
 def build_engine(trt: Any, recipe: Recipe, graph: Path, timing_cache: Path) -> None:

@@ -9,7 +9,7 @@ from edge_fsdil.engines.pytorch import TorchReader
 from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.label_set import class_entries
-from edge_fsdil.model.calibration import neutral_text_tokens, neutral_vision_tokens
+from edge_fsdil.model.calibration import neutral_text_tokens
 from edge_fsdil.model.inputs import Prompts, pack_texts, prompt_inputs, text_chunks
 from edge_fsdil.model.loading import load_weights, obtain_backbone
 from edge_fsdil.model.readout import standard_blocks
@@ -24,10 +24,9 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
     cleaned = clean_class_names(names)
     backbone = obtain_backbone(backbone_name, image_size)
     classes, text = class_entries(backbone, cleaned, 0), backbone.architecture.text
-    weights, tokens = load_weights(backbone), [entry.tokens for entry in classes]
-    state = {"neutral.vision": neutral_vision_tokens(backbone, make_tower(backbone, weights, "image"))}
-    head = Linear.empty(backbone.architecture.embedding_width)
+    state, head = {}, Linear.empty(backbone.architecture.embedding_width)
     if text is not None:
+        weights, tokens = load_weights(backbone), [entry.tokens for entry in classes]
         state["context"] = weights["text.vocabulary"][list(text.prefix_tokens[1:])].numpy()
         tower, prompts = make_tower(backbone, weights, "text"), prompt_inputs(state["context"][None], text.layers, 1)
         state["neutral.text"] = neutral_text_tokens(text, tower, state["context"])

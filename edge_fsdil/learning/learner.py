@@ -125,7 +125,7 @@ class _Learning:
 
     def with_better_prompts(self, method: Method, plain: Learned, trial: Trial) -> Learned:
         """They are trained on each half of the shots and tried on the other, and only after a gain on all."""
-        if not has_prompts_to_try(self.parent, self.lesson):
+        if plain.draft.stops_early or not has_prompts_to_try(self.parent, self.lesson):  # they act on the embedding
             return plain
         *earlier, sums = plain.draft.lessons
         retrial, halves = trial, trial.folds % 2

@@ -22,6 +22,8 @@ _MOST_BATCHES = 4  # in an epoch: a step costs the same for any number of pictur
 class _NamesModel(PromptModel):
     """Its images are embeddings already."""
 
+    reads_images = False
+
     def _embed(self, images: Tensor, tokens: Tensor) -> Tensor:
         return images
 

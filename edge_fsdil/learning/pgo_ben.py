@@ -37,7 +37,8 @@ class PgoBen:
         self.task, self.settings, self.lesson = task, task.settings, task.lesson
         self.used, self.has_teacher = task.settings.filled(self.defaults(len(task.lesson))), has_teacher(task)
         self.start = self.starting_state()
-        self.model = self.model_class(task.parent, self.start, task.bench.towers)
+        self._towers = task.bench.towers(self.model_class.reads_images)
+        self.model = self.model_class(task.parent, self.start, self._towers)
         self._views = self.views()
         # A class that did not appear is no evidence against itself; with one class, only the others can be.
         absent = np.full(len(task.parent.classes), self.settings.mask_absent and len(self.lesson.present) > 1)
@@ -89,7 +90,7 @@ class PgoBen:
     def _previous_model(self) -> PromptModel:
         """The parent's prompts, if it has any, with a row for each class that appears for the first time."""
         rows = {name: self.start[name] for name in self.start.keys() & {CLASS_MATRIX}}
-        return self.model_class(self.task.parent, self.task.parent.state | rows, self.task.bench.towers)
+        return self.model_class(self.task.parent, self.task.parent.state | rows, self._towers)
 
     def _gradients(self, view: int, indices: Array) -> list[Parameters]:
         images, labels = self._views.batch(view, indices)

@@ -19,12 +19,13 @@ from torch import Tensor
 
 from edge_fsdil.core.arrays import Arrays, chunks, normalize
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.engines.learner import Learner
+from edge_fsdil.engines.learner import Learner, pulled_back
 from edge_fsdil.engines.selection import Towers
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.methods import PER_CLASS, Task, Trained
 from edge_fsdil.learning.optimizer import Parameters
 from edge_fsdil.learning.settings import Settings
+from edge_fsdil.model.calibration import neutral_vision_tokens
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, Tokens, pack_texts, text_chunks
 from edge_fsdil.versions.version import Version
 
@@ -42,8 +43,11 @@ def starting_state(task: Task, sides: Sequence[str] = SIDES) -> Arrays:
             if not matrix[label].any():
                 matrix[label] = normalize(task.embeddings[task.lesson.labels == label].mean(axis=(0, 1)))
         state[CLASS_MATRIX] = matrix
-    neutral = {side: state[f"neutral.{side}"] for side in sides if f"neutral.{side}" in state}
-    if any(f"scale.{side}" not in state for side in neutral):
+    sides = [side for side in sides if side == "vision" or parent.backbone.has_text]
+    if any(f"scale.{side}" not in state for side in sides):
+        neutral = {
+            side: state["neutral.text"] if side == "text" else neutral_vision_tokens(parent.backbone) for side in sides
+        }
         state = {name: array for name, array in state.items() if not name.startswith("text.")}
         state |= _new_prompts(neutral, task.settings)
     return {name: array.astype(np.float32) for name, array in state.items()}
@@ -174,15 +178,17 @@ def stored(parameters: Parameters) -> Arrays:
 
 
 class PromptModel:
+    reads_images = True
+
     def __init__(self, version: Version, state: Arrays, towers: Towers[Learner]) -> None:
-        self.device = towers.image.device
+        learner = towers.text or towers.image
+        self.device = learner.device
         self.parameters = {kind: tensor.requires_grad_() for kind, tensor in stacked(state, self.device).items()}
         self._fixed = {name: array for name, array in state.items() if name.startswith(("scale.", "neutral."))}
-        self._factors = towers.image.tensors(
-            {side: state[f"scale.{side}"] for side in SIDES if f"scale.{side}" in state}
-        )
+        self._factors = learner.tensors({side: state[f"scale.{side}"] for side in SIDES if f"scale.{side}" in state})
         self._version, self._scale = version, version.backbone.architecture.logit_scale
-        self._images = ImageSide(towers)
+        if self.reads_images:
+            self._images = ImageSide(towers)
         self._texts = TextSide(towers, [entry.tokens for entry in version.classes]) if towers.text else None
         self._known = np.ones(len(version.classes), bool) if self._texts else state[CLASS_MATRIX].any(axis=1)
         self._unknown = torch.tensor(~self._known, device=self.device)
@@ -224,8 +230,7 @@ class PromptModel:
         return self._texts.backward(d_classes) if self._texts else d_classes
 
     def _by_parameter(self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Parameters:
-        gradients = torch.autograd.grad(outputs, list(self.parameters.values()), cotangents, retain_graph=True)
-        return dict(zip(self.parameters, gradients, strict=True))
+        return dict(zip(self.parameters, pulled_back(outputs, cotangents, [*self.parameters.values()]), strict=True))
 
     def _tokens(self, side: str) -> Tensor:
         """[depth, slots, width]"""

@@ -15,6 +15,7 @@ from edge_fsdil.learning.augment import Views
 from edge_fsdil.learning.methods import Task, Trained
 from edge_fsdil.learning.optimizer import Schedule
 from edge_fsdil.learning.prompt_model import MASKED, ImageSide
+from edge_fsdil.model.calibration import neutral_vision_tokens
 from edge_fsdil.model.inputs import Prompts
 from edge_fsdil.versions.version import Version
 
@@ -27,10 +28,10 @@ class VPrompt:
     def __init__(self, task: Task) -> None:
         self.task, self.settings, self.lesson = task, task.settings, task.lesson
         self.used = task.settings.filled(self.defaults(len(task.lesson)))
-        start, self._learner = self._starting_state(), task.bench.towers.image
+        start, self._learner = self._starting_state(), task.bench.towers().image
         self.theta = {name: tensor.requires_grad_() for name, tensor in self._learner.tensors(start).items()}
         self._images, self._views = (
-            ImageSide(task.bench.towers),
+            ImageSide(task.bench.towers()),
             Views(self.lesson, self.settings, self._learner.device),
         )
         self._scale = task.parent.backbone.architecture.embedding_width**0.5  # a class token's length before L2
@@ -120,7 +121,7 @@ class VPrompt:
         pool = self.used["pool"]
         tokens = random.uniform(-1, 1, (pool, 1, self.used["prompt_length"], architecture.image.width))
         if settings.start == "neutral":
-            neutral = np.resize(parent.state["neutral.vision"][0], tokens.shape[-2:])
+            neutral = np.resize(neutral_vision_tokens(parent.backbone)[0], tokens.shape[-2:])
             tokens = neutral + 0.5 * neutral.std() * tokens
         state = {
             "pool": tokens,

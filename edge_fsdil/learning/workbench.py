@@ -1,7 +1,7 @@
 """The frozen towers as learning sees them, opened when first needed."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -42,15 +42,16 @@ class Workbench:
     ) -> None:
         self.backbone, self.config, self.progress = backbone, config, progress
         self._deployed, self._engine, self._precision = deployed, engine, precision
+        self._towers: dict[tuple[str, ...], Towers] = {}
+        self.choice: Choice | None = None  # the learning engine, once one was needed
 
-    @cached_property
-    def towers(self) -> Towers:
-        return select(self.backbone, "learning", self.config, self._engine, self._precision)
-
-    @property
-    def choice(self) -> Choice | None:
-        """The learning engine, if one was needed."""
-        return self.towers.recipe.choice if "towers" in self.__dict__ else None
+    def towers(self, with_image: bool = True) -> Towers:
+        """The default's prompts need only the text tower, which is far quicker to check."""
+        wanted = () if with_image or not self.backbone.has_text else ("text",)
+        if wanted not in self._towers:
+            self._towers[wanted] = select(self.backbone, "learning", self.config, self._engine, self._precision, wanted)
+        self.choice = self._towers[wanted].recipe.choice
+        return self._towers[wanted]
 
     def see(self, version: Version, images: Array) -> tuple[Array, Array]:
         """Their features and patches."""

@@ -16,8 +16,8 @@ import torch
 from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.core.arrays import chunks
 from edge_fsdil.core.files import make_private_folder
-from edge_fsdil.engines.device_config import load_device_config
-from edge_fsdil.engines.encoder import Encoder
+from edge_fsdil.engines.encoder import shared_encoder
+from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import select
 from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.learning.label_set import with_classes
@@ -37,7 +37,6 @@ from edge_fsdil.measure.comparisons.table import COMPARISONS
 from edge_fsdil.measure.comparisons.towers import FrozenTowers
 from edge_fsdil.measure.protocol import Mark, Matrix, Pictures, Protocol, Stage, outcomes, owners_part
 from edge_fsdil.measure.reuse import Reuse, read_checkpoint, source_digest, write_checkpoint
-from edge_fsdil.model.readout import WHOLE
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.version import Version
@@ -92,13 +91,14 @@ class Evaluation:
         self.first = first_version(protocol.classes_of(protocol.stages[0]), plan.backbone, plan.image_size)
         backbone = self.first.backbone
         make_private_folder(folder)
-        device = load_device_config(config.device_config)
-        deployed = select(backbone, "inference", device, config.engine, config.precision, (WHOLE,))
-        self.choice, self.data = deployed.recipe.choice, protocol.fingerprint()
+        deployed, self.data = shared_encoder(backbone, config), protocol.fingerprint()
+        self.choice = Choice(deployed.runtime.engine, deployed.runtime.precision, deployed.runtime.device)
         described = source_digest(), backbone.sha256, backbone.image_size, config.engine, config.precision, self.choice
         self._context = " ".join(map(str, described))
-        self.reuse = Reuse(Encoder(deployed).see, folder, self._context)
-        self.bench = Workbench(backbone, device, self.reuse.see, config.engine, config.precision, progress)
+        self.reuse = Reuse(deployed.see, folder, self._context)
+        self.bench = Workbench(
+            backbone, deployed.device_config, self.reuse.see, config.engine, config.precision, progress
+        )
 
     def run(self, name: str, kind: type[Comparison] | None, shots: int | None, settings: Settings) -> Run:
         """A user's own `kind` always runs anew: nothing shows whether the code behind it has changed."""

@@ -9,24 +9,30 @@ from edge_fsdil.engines.interface import Purpose, Recipe
 from edge_fsdil.engines.selection import candidates, require_library
 from edge_fsdil.measure.doctor import Finding, Level
 from edge_fsdil.model.backbone import Backbone
+from edge_fsdil.model.readout import PROMPTED
 from edge_fsdil.site.config import Config
-
-_PURPOSES: tuple[Purpose, ...] = ("inference", "learning")
 
 
 def self_test(backbone: Backbone, config: Config) -> Iterator[Finding]:
     device = load_device_config(config.device_config)
     yield Finding("self-test", "ok", f"{backbone}, weights {backbone.sha256[:12]}")
-    for purpose in _PURPOSES:
+    builds: list[tuple[str, Purpose, tuple[str, ...]]] = [
+        ("inference", "inference", ()),
+        ("inference with prompts", "inference", (PROMPTED,)),
+        ("learning", "learning", ()),
+    ]
+    if backbone.has_text:
+        builds.append(("learning in the text tower", "learning", ("text",)))
+    for title, purpose, wanted in builds:
         for choice in candidates(purpose, device, config.engine, config.precision):
-            name = f"{purpose}, {choice}"
+            name = f"{title}, {choice}"
             try:
                 require_library(choice)
             except EdgeFsdilError as error:
                 yield Finding(name, "warning", f"Not tested: {error.cause}", error.next_step)
                 continue
             try:
-                verdict = verdict_for(Recipe(backbone, choice, purpose, device), rebuild=True)
+                verdict = verdict_for(Recipe(backbone, choice, purpose, device, wanted), rebuild=True)
             except EdgeFsdilError as error:
                 yield Finding(name, "problem", error.cause, error.next_step)
                 continue

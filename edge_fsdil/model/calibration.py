@@ -1,5 +1,7 @@
 """Values taken from inside a tower as it looks at drawn pictures: neutral prompts, and the loudness of its channels."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +11,8 @@ from edge_fsdil.cameras.scene import LIGHTS, gate_picture
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.model.backbone import Backbone, TextTowerShape
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs
-from edge_fsdil.model.tower import Tower
+from edge_fsdil.model.loading import load_weights
+from edge_fsdil.model.tower import Tower, make_tower
 
 
 def drawn_inputs(backbone: Backbone, tokens: Array) -> Arrays:
@@ -27,8 +30,10 @@ def normalisations(tower: Tower, inputs: Arrays) -> dict[str, tuple[Tensor, Tens
     return seen
 
 
-def neutral_vision_tokens(backbone: Backbone, tower: Tower) -> Array:
+@cache
+def neutral_vision_tokens(backbone: Backbone) -> Array:
     """[layers, slots, width]: median patch tokens, which as prompts leave the tower's output nearly as it is."""
+    tower = make_tower(backbone, load_weights(backbone), "image")
     seen = normalisations(tower, drawn_inputs(backbone, Prompts.none(tower.shape).tokens))
     names = [f"{layer}.norm1" for layer in range(tower.shape.layers)]
     names[0] = "pre_norm" if "pre_norm" in seen else names[0]

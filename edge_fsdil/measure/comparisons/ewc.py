@@ -42,7 +42,7 @@ def _fisher_in(state: Arrays) -> Arrays:
 
 def with_fisher(task: Task, trained: Trained) -> Trained:
     """Add this lesson's Fisher information, from labels drawn from the model itself, to the earlier lessons'."""
-    model = PromptModel(task.parent, trained.state, task.bench.towers)
+    model = PromptModel(task.parent, trained.state, task.bench.towers())
     random, generator = np.random.default_rng(task.settings.seed), torch.Generator().manual_seed(task.settings.seed)
     indices = random.permutation(len(task.lesson))[:_FISHER_IMAGES]
 

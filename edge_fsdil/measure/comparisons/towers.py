@@ -9,6 +9,7 @@ from torch import Tensor
 
 from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.engines.interface import Recipe
+from edge_fsdil.model.calibration import neutral_vision_tokens
 from edge_fsdil.model.inputs import pack_texts, text_chunks
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.tower import DTYPES, ImageTower, Inputs, make_tower, tower_weights
@@ -52,7 +53,7 @@ class FrozenTowers:
         self.layers, self.width = architecture.image.layers, architecture.image.width
         self.embedding_width, self.logit_scale = architecture.embedding_width, architecture.logit_scale
         self._image = OpenTower(architecture.image, tower_weights(backbone, weights, "image"), *place)
-        start = self._tensors(version.state)
+        start = self._tensors(version.state | {"neutral.vision": neutral_vision_tokens(backbone)})
         # Tokens that leave the tower's output nearly as it is: [slots, width], and [layers, slots, width].
         self.neutral_prompt = start["neutral.vision"][0]
         self.neutral_prefixes = self._image.as_attention_sees(start["neutral.vision"])
