@@ -91,6 +91,26 @@ def test_device_configs_are_validated(tmp_path):
         load_device_config(str(tmp_path / "mine.toml"))
 
 
+@pytest.mark.parametrize(
+    ("files", "variable", "cores"),
+    [
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, "", 16),
+        ({"sys/fs/cgroup/cpu.max": "150000 100000", "proc/self/cgroup": "0::/"}, "", 2),
+        ({"sys/fs/cgroup/a.slice/cpu.max": "20000 100000", "proc/self/cgroup": "0::/a.slice/b.service"}, "8", 1),
+        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, "", 4),
+        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, "3,2", 3),
+        ({}, "0", 16),
+        ({}, "many", 16),
+        ({}, "64", 16),
+    ],
+)
+def test_threads_follow_a_containers_share_and_omp_num_threads(system, monkeypatch, files, variable, cores):
+    system(files)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
+    assert load_device_config("cpu").thread_count == cores
+
+
 OPENVINO = ["openvino int8"] * (platform.machine() == "x86_64")
 
 
@@ -288,5 +308,8 @@ def test_bench_reports_every_figure_and_no_power_as_unavailable(home, run, tmp_p
         False,
     )
     assert 0 < row["stages"]["engine"]["p50_ms"] <= row["p50_ms"] <= row["p90_ms"] <= row["p99_ms"]
-    assert min(row["fps"], row["startup_s"], row["swap_ms"], row["peak_memory_mb"], learning["step_ms"]) > 0
+    assert (
+        min(row["at_once_ms"], row["fps"], row["startup_s"], row["swap_ms"], row["peak_memory_mb"], learning["step_ms"])
+        > 0
+    )
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -138,6 +138,13 @@ def test_no_shot_can_be_solved_for_from_what_is_stored_published_or_exported(day
             deviations = (shots - lesson.means.repeat(4, axis=0))[:, span]
             assert (np.square(normalize(deviations) @ known).sum(axis=1) < 0.9).all()
 
+    classifier.export(tmp_path / "model", with_corrections=True)
+    exported = np.load(tmp_path / "model/model.npz")
+    rows = np.vstack([exported["weight"], exported["means"]])
+    for span in (span for span in version.spans if span.stop <= rows.shape[1]):
+        known = np.linalg.qr(rows[:, span].T)[0]
+        assert (np.square(normalize((shots - means.repeat(4, axis=0))[:, span]) @ known).sum(axis=1) < 0.5).all()
+
 
 def test_a_lesson_that_contradicts_an_earlier_one_under_another_name_says_what_it_costs(taught):
     check, cups = workshops("day", 5, 100), workshops("day", 8, 20)["cup"]

@@ -36,7 +36,11 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
     home, log = tmp_path / "home", tmp_path / "calls"
     trace = ["strace", "-f", "-qq", "-A", "-y", "--seccomp-bpf", "-o", log]
     trace += ["-e", "trace=open,openat,creat,connect,sendto", sys.executable, "-B", "-m", "edge_fsdil"]
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | {
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "EDGE_FSDIL_ENGINE": "auto",
+        "EDGE_FSDIL_PRECISION": "auto",
+    }
 
     def traced(*arguments, **options):
         return subprocess.Popen(

@@ -45,12 +45,18 @@ def rtx():
 
 @pytest.mark.parametrize(
     ("kind", "precision", "purpose"),
-    [("clip", "fp32", "learning"), ("clip", "fp32", "inference"), ("clip", "fp16", "inference")]
+    [("clip", "fp32", "learning"), ("clip", "fp32", "inference"), ("clip", "fp16", "export")]
     + [(kind, "fp16", "learning") for kind in KINDS],
 )
 def test_the_real_builder_builds_every_kind_of_graph(rtx, tmp_path, kind, precision, purpose):
     backbone = obtain_backbone(str(KINDS[kind](tmp_path / "backbone")))
-    recipe = Recipe(backbone, Choice("tensorrt", precision, "cuda"), purpose, ORIN)
+    recipe = Recipe(
+        backbone,
+        Choice("tensorrt", precision, "cuda"),
+        purpose,
+        ORIN,
+        ("half", "whole", "prompted") * (purpose == "export"),
+    )
     for graph in write_graphs(recipe, load_weights(backbone), tmp_path):
         if kind == "clip" or graph.name.startswith("image"):
             build_engine(rtx, recipe, graph, tmp_path / "timings")

@@ -74,7 +74,10 @@ def losses_of(logits: Array, labels: Array) -> Array:
 
 
 def are_plain(lessons: Lessons, tuning: Tuning) -> bool:
-    """Whether in every domain an early block told the held-out shots apart, and nearly as well as any voter did."""
+    """Whether in every domain an early block told the held-out shots apart, and nearly as well as any voter did.
+
+    A `blend` that asks for more of the prompts' head needs the embedding.
+    """
 
     def is_plain(own: Lessons) -> bool:
         if (trials := sum(each.trials for each in own)) < _FEWEST_TRIALS:
@@ -83,7 +86,7 @@ def are_plain(lessons: Lessons, tuning: Tuning) -> bool:
         early = losses[:EARLY_BLOCKS].min()
         return bool(early + 2 * (early - losses.min()) < tuning.plain_loss)
 
-    return all(map(is_plain, by_domain(lessons).values()))
+    return tuning.blend >= 0.5 and all(map(is_plain, by_domain(lessons).values()))
 
 
 def weights_of(lessons: Lessons, voters: int, has_own_head: bool, tuning: Tuning, stops_early: bool = False) -> Array:
