@@ -14,7 +14,7 @@ shapes=$(python3 -c '
 import json, sys
 about = json.load(open("model.json"))
 if about["precision"] == "int8":
-    sys.exit("An INT8 export is for ONNX Runtime alone. Export again with --precision fp16 or fp32.")
+    sys.exit("An INT8 export is for a CPU. Export again with --precision fp16 or fp32.")
 print(",".join(name + ":" + "x".join(map(str, shape)) for name, shape in about["inputs"].items()))')
 
 # The graph's own types decide precision, which keeps normalisation in FP32.

@@ -23,6 +23,9 @@ def int8(monkeypatch):
         def __getattr__(self, name):
             return getattr(self._exact, name)
 
+        def ready_for(self, graph):
+            return self
+
         def see(self, prompts, images):
             return self._exact.see(prompts, distortion["change"](images))
 

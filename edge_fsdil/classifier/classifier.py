@@ -184,7 +184,7 @@ class ClassifierStore:
             opened = self._encoder
             if not (opened and opened[0] == engine and opened[1].backbone.same_towers(version.backbone)):
                 opened = self._encoder = engine, shared_encoder(version.backbone, engine, version.graph)
-            return opened[1]
+        return opened[1].ready_for(version.graph)
 
     @property
     def is_open(self) -> bool:

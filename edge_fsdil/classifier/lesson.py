@@ -214,7 +214,7 @@ class LessonRun:
             f"{draft.origin.domain!r} differently from FP32."
         )
         log.warning("%s This classifier runs in FP32 from now on, until you delete %s.", reason, marker)
-        _built_before_anyone_is_sent_to_it = shared_encoder(draft.backbone, store.engine.in_fp32())
+        _built_before_anyone_is_sent_to_it = shared_encoder(draft.backbone, store.engine.in_fp32(), draft.graph)
         with locked(store.home.path):
             write_atomically(marker, f"{reason}\n".encode())
         for shots in filter(None, (self._shots, self._held_out)):

@@ -61,10 +61,8 @@ def check_parity(recipe: Recipe, engines: dict[str, Any], weights: Weights) -> V
 
 
 def _compare_reader(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -> Cosines:
-    blocks, states = (
-        blocks_of(recipe.backbone.architecture, graph),
-        np.stack([_drawn(recipe, each, "day", 0) for each in STATES]),
-    )
+    blocks = blocks_of(recipe.backbone.architecture, graph)
+    states = np.stack([_drawn(recipe, state, "day", 0) for state in STATES])
     spans, cases = spans_of(blocks), [{"image": states}]
     if graph == PROMPTED:
         layers, prompted = frozen.shape.layers, list(_cases(recipe, "image"))[1:]
@@ -72,9 +70,8 @@ def _compare_reader(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -
         cases += [arrays | prompt_inputs(tokens, layers, len(tokens)) for arrays, tokens in prompted[1:]]
         cases[-1]["gates"][-1] = 0  # slots that stay hidden
     nothing, reference = Head.of_nothing(spans), TorchReader(frozen, recipe.backbone, graph)
-    (_, found, patches), (_, expected, their_patches) = (
-        _read(recipe, each, cases, nothing, spans) for each in (reader, reference)
-    )
+    _, found, patches = _read(recipe, reader, cases, nothing, spans)
+    _, expected, their_patches = _read(recipe, reference, cases, nothing, spans)
     for block, span in zip(blocks, spans, strict=True):
         # CLIP turns a few patches into huge scratch tokens, and the least noise can choose others. That moves one
         # cell of one picture, where a fault moves it in most.
@@ -84,10 +81,8 @@ def _compare_reader(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -
             both = (each[: len(states), span] for each in (found, expected))
             yield DIFFERENCES, _cosines(*((each - each.mean(axis=0)).ravel() for each in both))
     # Novelty reads how a patch differs from the others, so what they all share is left out.
-    yield (
-        PATCHES,
-        np.median(_cosines(*(each - each.mean(axis=1, keepdims=True) for each in (patches, their_patches))), axis=1),
-    )
+    own = (each - each.mean(axis=1, keepdims=True) for each in (patches, their_patches))
+    yield PATCHES, np.median(_cosines(*own), axis=1)
 
     head = _sample_head(expected[: len(states)], their_patches[: len(states)], spans)
     answers, found, patches = _read(recipe, reader, cases[:1], head, spans)
@@ -113,10 +108,8 @@ def _sample_head(features: Array, patches: Array, spans: Spans) -> Head:
         views = np.stack([class_ids, np.roll(class_ids, step)], axis=1)
         looks = Looks(features[views], patches[views], class_ids)
         lessons += tried(lessons, str(step), looks, looks, no_names, spans, Tuning())[:1]
-    linear, point = (
-        voted(lessons, no_names, class_ids, spans, Tuning()),
-        Point.of("1", 0, features[[0, 0, 0, 1]], spans),
-    )
+    linear = voted(lessons, no_names, class_ids, spans, Tuning())
+    point = Point.of("1", 0, features[[0, 0, 0, 1]], spans)
     return Head(class_ids, linear, lessons, (point,), spans, Tuning())
 
 

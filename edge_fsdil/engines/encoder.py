@@ -14,7 +14,7 @@ import numpy as np
 from edge_fsdil.core.arrays import Array, Arrays, chunks
 from edge_fsdil.engines.cache import Verdict
 from edge_fsdil.engines.classifying import ANSWERS, FEATURES, PATCHES
-from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.device_config import DeviceConfig, load_device_config
 from edge_fsdil.engines.interface import REFERENCE, Reader, Recipe
 from edge_fsdil.engines.selection import Towers, open_checked, select
 from edge_fsdil.head.head import Head, Judged
@@ -58,16 +58,25 @@ class Answered(NamedTuple):
 class Encoder:
     """Takes any number of images [batch, size, size, 3] at once. Safe across threads."""
 
-    def __init__(self, open_graph: Callable[[str], Towers[Reader]], first: str = WHOLE) -> None:
-        """Each graph takes memory of its own, so any but the `first` is opened when it is needed."""
-        self._open_graph, self._readers = open_graph, dict[str, Reader]()
-        recipe = self._open(first)
-        self.backbone, self.device_config = recipe.backbone, recipe.config
-        self._shape = self.backbone.architecture.image
-        self._spans = {graph: spans_of(blocks_of(self.backbone.architecture, graph)) for graph in CLASSIFYING}
-        self._no_head = Head.of_nothing(self._spans[WHOLE])
+    def __init__(self, backbone: Backbone, config: DeviceConfig, open_graph: Callable[[str], Towers[Reader]]) -> None:
+        self.backbone, self.device_config, self._shape = backbone, config, backbone.architecture.image
+        self.runtime: Runtime  # this and the next are those of the graph that was opened last
+        self.batch_size: int
         self.busy_seconds = 0.0  # in the engine, with its copies
-        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._open_graph, self._readers = open_graph, dict[str, Reader]()
+        self._spans = {graph: spans_of(blocks_of(backbone.architecture, graph)) for graph in CLASSIFYING}
+        self._no_head = Head.of_nothing(self._spans[WHOLE])
+        self._lock, self._next_in_line, self._opening = threading.Lock(), threading.Lock(), threading.Lock()
+
+    def ready_for(self, graph: str) -> "Encoder":
+        """Each graph takes memory, so it is opened when it is first needed. The others run on meanwhile."""
+        if graph not in self._readers:
+            with self._opening:
+                if graph not in self._readers:
+                    towers = self._open_graph(graph)
+                    self.runtime, self.batch_size = runtime_of(towers.recipe, towers.verdict), towers.recipe.batch_size
+                    self._readers |= towers.opened
+        return self
 
     def answer(self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float]) -> Answered:
         """With an `unknown_threshold` for each image."""
@@ -86,10 +95,7 @@ class Encoder:
         mixed, entropies, parts = None, None, []
         if prompts.keys is not None:
             mixed, entropies = prompts.mixed(self.see(Prompts.none(self._shape), images)[0][:, self._spans[WHOLE][-1]])
-        if graph not in self._readers:
-            with self._turn():
-                if graph not in self._readers:
-                    self._open(graph)
+        self.ready_for(graph)
         given = head.inputs(self._spans[graph], patch_channels(self._shape.width))
         for part in chunks(len(images), self.batch_size):
             count = part.stop - part.start
@@ -111,12 +117,6 @@ class Encoder:
         if self.runtime.device == "cpu":
             return count
         return min(1 << (count - 1).bit_length(), count + -count % _PADDING_STEP, self.batch_size)
-
-    def _open(self, graph: str) -> Recipe:
-        towers = self._open_graph(graph)
-        self._readers |= towers.opened
-        self.runtime, self.batch_size = runtime_of(towers.recipe, towers.verdict), towers.recipe.batch_size
-        return towers.recipe
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -145,18 +145,20 @@ _opening = threading.Lock()
 
 
 def shared_encoder(backbone: Backbone, config: EngineOptions, graph: str = WHOLE) -> Encoder:
-    """It stays open for as long as anything holds it. `graph` is the one that is needed first."""
-    choice = load_device_config(config.device_config), config.engine, config.precision
-    key = backbone.sha256, backbone.image_size, *choice
+    """It stays open for as long as anything holds it."""
+    device = load_device_config(config.device_config)
+    key = backbone.sha256, backbone.image_size, device, config.engine, config.precision
+    chosen = partial(select, backbone, "inference", device, config.engine, config.precision)
     with _opening:
-        found = _open.get(key) or Encoder(lambda wanted: select(backbone, "inference", *choice, (wanted,)), graph)
-        return _open.setdefault(key, found)
+        encoder = _open.setdefault(key, Encoder(backbone, device, lambda wanted: chosen((wanted,))))
+    return encoder.ready_for(graph)
 
 
 def reference_encoder(backbone: Backbone, device_config: str | None = None) -> Encoder:
     """FP32 PyTorch on the CPU, which engines are checked against. It needs no build."""
-    recipe = partial(Recipe, backbone, REFERENCE, "inference", load_device_config(device_config))
-    return Encoder(lambda wanted: open_checked(recipe((wanted,)), Verdict(None)))
+    device = load_device_config(device_config)
+    recipe = partial(Recipe, backbone, REFERENCE, "inference", device)
+    return Encoder(backbone, device, lambda wanted: open_checked(recipe((wanted,)), Verdict(None))).ready_for(WHOLE)
 
 
 def runtime_of(recipe: Recipe, verdict: Verdict) -> Runtime:

@@ -37,10 +37,8 @@ def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", pre
     """A named precision comes with FP32 behind it, to step down to; a named engine is never replaced."""
     has_gpu = config.device == "cuda" and hardware.gpu() is not None
     if purpose == "learning":  # INT8 ruins gradients
-        precision, engine = (
-            precision.replace("int8", "auto"),
-            engine if ENGINES.get(engine, ENGINES["torch"]).learner else "auto",
-        )
+        precision = precision.replace("int8", "auto")
+        engine = "auto" if engine in ENGINES and not ENGINES[engine].learner else engine
     possible = [
         choice
         for choice in CHOICES

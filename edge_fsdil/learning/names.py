@@ -46,7 +46,7 @@ class PgoNames(PgoBen):
 
     @classmethod
     def defaults(cls, pictures: int) -> dict[str, float]:
-        return usual_schedule(pictures) | {"batch": max(4, math.ceil(pictures / _MOST_BATCHES))}
+        return usual_schedule(pictures) | {"batch": max(8, math.ceil(pictures / _MOST_BATCHES))}
 
     def starting_state(self) -> Arrays:
         return starting_state(self.task, sides=("text",))
