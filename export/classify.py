@@ -46,7 +46,9 @@ class Model:
 
     def pixels(self, picture: Image.Image) -> np.ndarray:
         about, corners = self.about, None
-        picture = ImageOps.exif_transpose(picture).convert("RGB").rotate(-about["rotation"], expand=True)
+        picture = ImageOps.exif_transpose(picture)
+        if about["rotation"] or picture.mode != "RGB":
+            picture = picture.convert("RGB").rotate(-about["rotation"], expand=True)
         if about["roi"] or about["corners"]:
             points = np.array(about["corners"] or np.reshape(about["roi"], (2, 2)).cumsum(axis=0)) * picture.size
             start = np.minimum(points.min(axis=0).round(), np.subtract(picture.size, 1))

@@ -136,3 +136,15 @@ def test_an_export_says_what_it_left_out_and_keeps_nothing_of_an_earlier_one(tmp
     assert left_out == ["1 correction", "the text tower"] == json.loads((out / "model.json").read_text())["left_out"]
     assert not list(out.glob("text.*")) and not np.load(out / "model.npz")["sketches"].any()
     assert exported_answers(out)[6]["confidence"] == pytest.approx(uncorrected.confidence, rel=1e-4)
+
+
+def test_files_and_a_reused_array_are_answered_in_their_order(home, tmp_path):
+    names, buffer = [CLASSES[at] for at in np.random.default_rng(0).integers(3, size=60)], picture("red")
+
+    def pictures():
+        for number, name in enumerate(names):
+            buffer[...] = picture(name, seed=number)
+            Image.fromarray(buffer).save(file := tmp_path / f"{number}.png")
+            yield buffer if number % 25 < 5 else file
+
+    assert [each.label for each in Classifier(home).predict(pictures())] == names

@@ -83,7 +83,9 @@ def by_size(home: Path, frames: list[Image.Image], scratch: Path) -> Iterator[di
 def by_views(home: Path, frames: list[Image.Image], scratch: Path) -> Iterator[dict[str, Any]]:
     pictures = [np.asarray(frame.resize((1280, 720))) for frame in frames[:8]]
     for count in VIEWS:
-        shutil.copytree(home, (site := scratch / f"site-{count}") / "own", ignore=shutil.ignore_patterns("*.toml"))
+        shutil.copytree(
+            home, (site := scratch / f"site-{count}") / "own", ignore=shutil.ignore_patterns("*.toml", "*.sock")
+        )
         with MjpegCamera(lambda *given: pictures[given[-1] % 8], fps=10) as camera:
             regions = ([number % 20 / 22, number // 20 / 22, 0.1, 0.1] for number in range(count))
             views = {str(at): {"camera": "one", "classifier": "own", "region": own} for at, own in enumerate(regions)}

@@ -46,10 +46,8 @@ def explain(version: Version, encoder: Encoder, pixels: Array, threshold: float 
             "This classifier has not learned what its pictures' patches look like, so it has no map.",
             "Teach it a lesson with `edge-fsdil learn`.",
         )
-    (features, patches), prediction = (
-        version.see(encoder.see, pixels[None]),
-        answer(version, encoder, pixels[None], threshold)[0].prediction,
-    )
+    prediction = answer(version, encoder, pixels[None], threshold)[0].prediction
+    features, patches = version.see(encoder.see, pixels[None])
     maps = [gauge.map(features, patches) for gauge in version.head.gauges if gauge.patch_mean.size]
     unusual, evidence = min(maps, key=itemgetter(0))[1], _evidence(version, features, patches[0])
     if not np.isfinite(unusual).all():

@@ -119,10 +119,8 @@ class TensorRtReader(Reader):
 
     def _run(self, changed: Arrays, outputs: Sequence[str]) -> list[Array]:
         self._inputs |= changed
-        ready, stream = (
-            self._plans.bound(0, {name: array.shape for name, array in self._inputs.items()}),
-            self._plans.stream,
-        )
+        shapes = {name: array.shape for name, array in self._inputs.items()}
+        ready, stream = self._plans.bound(0, shapes), self._plans.stream
         for name, array in changed.items():  # only these can have outgrown their buffers
             ready.on_host[name][...] = array
             stream.copy(ready.buffers[name].device, ready.buffers[name].host, array.nbytes)

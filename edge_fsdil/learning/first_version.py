@@ -30,11 +30,8 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
         state["context"] = weights["text.vocabulary"][list(text.prefix_tokens[1:])].numpy()
         tower, prompts = make_tower(backbone, weights, "text"), prompt_inputs(state["context"][None], text.layers, 1)
         state["neutral.text"] = neutral_text_tokens(text, tower, state["context"])
-        packed, reader = (
-            (pack_texts(text, tokens[part]) for part in text_chunks(tokens, _CHUNK_TOKENS)),
-            TorchReader(tower, backbone, "text"),
-        )
-        rows = [reader.run(texts | prompts, ["embedding"])[0] for texts in packed]
+        reader, parts = TorchReader(tower, backbone, "text"), text_chunks(tokens, _CHUNK_TOKENS)
+        rows = [reader.run(pack_texts(text, tokens[part]) | prompts, ["embedding"])[0] for part in parts]
         head = Linear.of(backbone.architecture.logit_scale * np.concatenate(rows), np.arange(len(classes)))
     return Version(
         number=0,

@@ -2,9 +2,12 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,12 +21,14 @@ from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_IMAGES_PER_LEARN
 from edge_fsdil.core.names import name_key
+from edge_fsdil.engines.hardware import cpu_count
 from edge_fsdil.head.sums import Outline
 from edge_fsdil.versions.version import WHOLE_FRAME, Version, outline
 
 _CACHE_BYTES = 1 << 30  # past it, files are decoded again each epoch
 _MOST_COMPARED = 256  # earlier shots, among which each one's twin is looked for
 _MOST_OUTLINES = 64
+_DECODED_AT_ONCE = min(4, cpu_count())
 # After the shot itself: a shift to the right and down and a zoom, as shares of the side; brightness and contrast.
 _VIEWS = ((0.035, 0.01, 1.0, 1.2, 0.9), (-0.025, 0.025, 0.95, 0.8, 1.0), (-0.01, -0.035, 1.05, 1.0, 1.2))
 VIEWS = 1 + len(_VIEWS)
@@ -81,6 +86,18 @@ class Framing:
             return picture._replace(region=self.region_of(picture))
         pixels = to_pixels(picture, color).turned(self.rotation)
         return Crop((self.steady(pixels) if self.steady else pixels).crop(self.region, size), region=self.region)
+
+    def crops(self, pictures: Iterable[Picture | Crop], size: int, color: Color = "rgb") -> Iterator[Crop]:
+        """In their order. A large file takes longer to decode than to classify, so a few are decoded at once."""
+        crop = partial(self.crop, size=size, color=color)
+        for are_files, run in groupby(pictures, lambda each: isinstance(each, str | bytes | os.PathLike)):
+            if not are_files:  # their owner may fill the same array again
+                yield from map(crop, run)
+                continue
+            while files := list(islice(run, 4 * _DECODED_AT_ONCE)):
+                with ThreadPoolExecutor(_DECODED_AT_ONCE) as decoders:
+                    crops = list(decoders.map(crop, files) if len(files) > 1 else map(crop, files))
+                yield from crops
 
     @property
     def unturned_region(self) -> Area | None:

@@ -88,9 +88,8 @@ def run_benchmark(
     with TemporaryDirectory() as scratch:
         version = sample.taught(home := Path(scratch, "home"), *backbone, config)
         for purpose in purposes:
-            key, count, method = (
-                ("learning", _STEPS, DEFAULT_METHOD) if purpose == "learning" else ("engines", frames, None)
-            )
+            key = "learning" if purpose == "learning" else "engines"
+            count, method = (_STEPS, DEFAULT_METHOD) if purpose == "learning" else (frames, None)
             for choice in candidates(purpose, device, config.engine, config.precision):
                 if purpose == "inference" and config.precision not in ("auto", choice.precision):
                     continue

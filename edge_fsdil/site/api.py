@@ -189,12 +189,14 @@ class Classifier:
         self, pictures: Iterable[Picture | Crop], framing: Framing | None = None, color: Color = "rgb"
     ) -> Generator[tuple[Crop, Answer], None, None]:
         """Under the view's thresholds and, unless another is given, its framing."""
-        version, waiting, (_, own, view, threshold) = self.store.version(), iter(pictures), self._sight()
-        encoder, size = self.store.encoder(version), version.backbone.image_size
-        while crops := [(framing or own).crop(each, size, color) for each in islice(waiting, encoder.batch_size)]:
-            for crop, found in zip(
-                crops, answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold), strict=True
-            ):
+        version, (_, own, view, threshold) = self.store.version(), self._sight()
+        waiting, encoder = (
+            (framing or own).crops(pictures, version.backbone.image_size, color),
+            self.store.encoder(version),
+        )
+        while crops := list(islice(waiting, encoder.batch_size)):
+            answers = answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold)
+            for crop, found in zip(crops, answers, strict=True):
                 yield crop, Answer(confident(found.prediction, view), found.look) if view else found
 
     def explain(self, picture: Picture | Crop, color: Color = "rgb") -> Explanation:

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, tee
 from operator import length_hint
 from pathlib import Path
 from typing import NamedTuple
@@ -49,15 +49,16 @@ def score_pictures(
 ) -> Score:
     """`threshold` is for when there is no view."""
     version = store.version()
+    named, to_cut = tee((label, *numbered) for label, own in pictures.items() for numbered in enumerate(own, 1))
+    cut = framing.crops((picture for *_, picture in to_cut), version.backbone.image_size, color)
     crops = (
         _ToScore(
             str(picture) if isinstance(picture, str | os.PathLike | Enclosed) else f"picture {number} of {label!r}",
             label,
-            framing.crop(picture, version.backbone.image_size, color),
+            crop,
             view,
         )
-        for label, own in pictures.items()
-        for number, picture in enumerate(own, 1)
+        for crop, (label, number, picture) in zip(cut, named, strict=True)
     )
     return _score(store, version, crops, threshold, progress, sum(map(length_hint, pictures.values())))
 

@@ -155,14 +155,12 @@ def _use_certificate(settings: uvicorn.Config, folder: Path, config: Config) -> 
 
 def _listen(config: Config) -> socket.socket:
     try:
-        return socket.create_server(
-            (config.host, config.port), family=socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        listener = socket.create_server((config.host, config.port), family=family)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each body waits 40 ms behind its headers
+        return listener
     except OSError as error:
         raise EdgeFsdilError(
             f"Cannot listen on {config.host}, port {config.port}: {summarize(error)}.",
             "Choose another --port or --host.",
         ) from error
-
-
-# Only tests/test_service_site.py imports these two.
