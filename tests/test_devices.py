@@ -118,7 +118,7 @@ OPENVINO = ["openvino int8"] * (platform.machine() == "x86_64")
     ("flags", "purpose", "expected"),
     [
         ("sse4_2", "inference", ["onnxruntime fp32", "torch fp32"]),
-        ("avx2", "inference", [*OPENVINO, "onnxruntime int8", "onnxruntime fp32", "torch fp32"]),
+        ("avx2", "inference", ["onnxruntime int8", "onnxruntime fp32", "torch fp32"]),
         (
             "avx512_vnni avx512_bf16",
             "inference",

@@ -19,6 +19,7 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import stamp_of
 from edge_fsdil.core.names import clean_name, name_key, refuse_reserved
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
+from edge_fsdil.engines.table import beyond_int8
 from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.correction import corrected
 from edge_fsdil.learning.label_set import child_of, with_classes
@@ -43,8 +44,7 @@ class EngineSettings:
     device_config: str | None = None
 
     def in_fp32(self) -> "EngineSettings":
-        """OpenVINO runs only INT8."""
-        return replace(self, engine=self.engine.replace("openvino", "auto"), precision="fp32")
+        return replace(self, engine=beyond_int8(self.engine), precision="fp32")
 
 
 @dataclass(frozen=True)

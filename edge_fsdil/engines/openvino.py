@@ -1,4 +1,4 @@
-"""OpenVINO, whose 8-bit products are the quickest on x86."""
+"""OpenVINO, whose 8-bit products are the quickest on x86 with VNNI."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -9,7 +9,7 @@ from edge_fsdil.engines import hardware
 from edge_fsdil.engines.cache import Verdict, folder_of, verdict_for
 from edge_fsdil.engines.device_config import DeviceConfig
 from edge_fsdil.engines.interface import REFERENCE, Choice, Purpose, Recipe
-from edge_fsdil.engines.table import CHOICES, ENGINES, open_engines
+from edge_fsdil.engines.table import CHOICES, ENGINES, beyond_int8, open_engines
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.weights import weights_path
 
@@ -37,12 +37,11 @@ def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", pre
     """A named precision comes with FP32 behind it, to step down to; a named engine is never replaced."""
     has_gpu = config.device == "cuda" and hardware.gpu() is not None
     if purpose == "learning":  # INT8 ruins gradients
-        precision = precision.replace("int8", "auto")
-        engine = "auto" if engine in ENGINES and not ENGINES[engine].learner else engine
+        engine, precision = beyond_int8(engine), precision.replace("int8", "auto")
     possible = [
         choice
         for choice in CHOICES
-        if engine in ("auto", choice.engine)
+        if (ENGINES[choice.engine].is_quick_here() if engine == "auto" else engine == choice.engine)
         and (has_gpu or choice.device == "cpu")
         and not (purpose == "learning" and choice.precision == "int8")
     ]

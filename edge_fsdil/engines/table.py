@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_fsdil.core.errors import uninterrupted
+from edge_fsdil.engines import hardware
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.engines.onnx_runtime import require_provider
@@ -26,6 +27,7 @@ class EngineRow:
     reader: str  # (recipe, folder, graph) -> Reader
     learner: str = ""  # (recipe, folder, tower) -> Learner; nothing learns in INT8
     learning_rank: int = 0  # on one device, the lowest learns; for inference, the rows' own order decides
+    is_quick_here: Callable[[], bool] = lambda: True  # if not, `auto` passes it over
 
 
 def _torch_release() -> str:
@@ -55,6 +57,7 @@ ENGINES = {
         cache_key=lambda recipe: [load_library("openvino").__version__],
         build="openvino:compile_graphs",
         reader="openvino:OpenVinoReader",
+        is_quick_here=hardware.cpu_has_dot_products,
     ),
     "onnxruntime": EngineRow(
         precisions={"cuda": ("fp16", "fp32"), "cpu": ("int8", "fp32")},
@@ -83,6 +86,11 @@ CHOICES = tuple(
     for engine, row in ENGINES.items()
     for precision in row.precisions.get(device, ())
 )
+
+
+def beyond_int8(engine: str) -> str:
+    """The engine, or `auto` in place of one that has no other precision."""
+    return "auto" if engine in ENGINES and not ENGINES[engine].learner else engine
 
 
 def build_files(recipe: Recipe, weights: Any, folder: Path) -> None:

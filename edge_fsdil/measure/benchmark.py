@@ -95,7 +95,8 @@ def run_benchmark(
                     continue
                 try:
                     require_library(choice)
-                    passing_verdict(Recipe(version.backbone, choice, purpose, device))
+                    wanted = ("text",) if method and version.backbone.has_text else ()
+                    passing_verdict(Recipe(version.backbone, choice, purpose, device, wanted))
                     log.info("Timing %s with %s.", purpose, choice)
                     timings = _time_ours(home, choice, device, sample, count, method)
                     results[key].append(msgspec.structs.asdict(choice) | timings)
