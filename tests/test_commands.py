@@ -290,6 +290,7 @@ def test_everyday_commands_and_a_lessons_first_phase_never_import_torch(home, fo
     day, night = str(folders / "day/test"), str(folders / "night/test")
     commands = [["--help"], ["status"], ["history"], ["infer", day], ["score", "--from", day]]
     commands += [["correct", "red", f"{day}/red/0.png"], ["rollback"], ["learn", "--domain", "night", "--from", night]]
+    commands[-1] += ["--shots", "2"]  # too few to stop early, so that there is a second phase
     watched = ("numpy", "torch", "fastapi", "paho")
     process = spawn(
         json.dumps(commands), *watched, python=("-c", program), env=os.environ | {"EDGE_FSDIL_HOME": str(home)}

@@ -77,11 +77,18 @@ def test_a_rollback_between_the_phases_stands(home, gaining):
 
 
 def test_trained_prompts_are_tried_on_shots_that_they_did_not_see_and_need_a_gain(home, monkeypatch):
+    monkeypatch.setattr("edge_fsdil.versions.version.are_plain", lambda *_: False)
     train, seen = PgoBen.train, []
     monkeypatch.setattr(PgoBen, "train", lambda self: seen.append({*self.lesson.places.tolist()}) or train(self))
     result = Classifier(home).learn("night", shots("night", 4), epochs=1, blend=1)  # which leaves them no say
     assert (result.method, result.version) == ("lda", 2)
     assert len(seen) == 2 and not seen[0] & seen[1] and len(seen[0] | seen[1]) == 12
+
+
+def test_a_lesson_that_stops_early_trains_no_prompts(home, monkeypatch):
+    monkeypatch.delattr(PgoBen, "train")
+    classifier = Classifier(home)
+    assert classifier.learn("night", shots("night", 4)).method == "lda" and classifier.store.version().stops_early
 
 
 @pytest.mark.parametrize(("after", "gains"), [([0.9, 0.6], True), ([0.62, 0.6], False), ([0.999, 0.49], False)])

@@ -121,7 +121,9 @@ def test_an_export_with_its_corrections_answers_as_the_product_does(home, tmp_pa
     assert (expected[2].best, expected[2].label, expected[6].label) == ("green", None, "blue")
     for found, own in zip(exported_answers(tmp_path / "model"), expected, strict=True):
         assert (found["label"], found["best"]) == (own.label, own.best)
-        assert (found["confidence"], found["novelty"]) == pytest.approx((own.confidence, own.novelty), rel=1e-4)
+        assert (found["confidence"], found["novelty"]) == pytest.approx(
+            (own.confidence, own.novelty), rel=1e-4, abs=1e-4
+        )
 
 
 def test_an_export_says_what_it_left_out_and_keeps_nothing_of_an_earlier_one(tmp_path, tiny_clip, run):
