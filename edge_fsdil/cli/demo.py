@@ -36,7 +36,7 @@ def demo(
         unseen = {light: _pictures(light, range(1000, 1000 + _TEST_PICTURES), size) for light in LIGHTS}
 
         def tell_first(first: LearnResult) -> None:
-            tell(f"   Version {first.version} answers after {first.seconds:.1f} s. Refining it now.")
+            tell(f"   Version {first.version} answers after {first.seconds:.1f} s. Checking it further.")
 
         def measure(step: str) -> None:
             scores = {light: watcher.score(pictures) for light, pictures in unseen.items()}

@@ -56,7 +56,7 @@ def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", pre
         ]
     if not chosen:
         raise EdgeFsdilError(
-            f"--engine {engine} with --precision {precision} cannot run "
+            f"--engine {engine} with --precision {precision} cannot run here, "
             f"{'on this GPU' if has_gpu else 'without a GPU'}.",
             "Leave both on auto. Only a GPU has tensorrt and fp16, and only a CPU int8. "
             "bf16 is torch's, and openvino has only int8.",
