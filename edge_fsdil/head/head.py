@@ -98,10 +98,8 @@ class Head:
         stops_early: bool = False,
     ) -> None:
         self.class_ids, self.linear, self._spans, self._points = class_ids, linear, spans, points
-        self.gauges, self._least_lead = (
-            gauges_of(lessons, len(class_ids) == 1, spans, tuning, stops_early),
-            tuning.least_lead,
-        )
+        self.gauges = gauges_of(lessons, len(class_ids) == 1, spans, tuning, stops_early)
+        self._least_lead = tuning.least_lead
         domains = by_domain(lessons).values()
         # A row for each class in each domain
         self.means = np.vstack([np.zeros((0, spans[-1].stop), np.float32), *(gauge.means for gauge in self.gauges)])
