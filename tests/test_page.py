@@ -336,6 +336,7 @@ def test_correcting_and_naming_what_was_seen(owner, start, site, yard):
     served = start(site)
     owner.open(served)
     owner.sees("1 of 2 red")
+    yard.draw = lambda *scene: two_bays(*scene[:2], 0)  # else the state flickers, and pushes the recent pictures out
     served.wait_for_scene(yard, ("yellow", "green"))
     owner.press(re.compile("^left: "))
     before, recent = served.get("state?view=left"), served.get("recent?view=left")
@@ -362,6 +363,7 @@ def test_correcting_and_naming_what_was_seen(owner, start, site, yard):
     owner.press(re.compile("^Correct “red” at"))
     owner.press("red")
     owner.sees("Corrected: that is “red”")
+    yard.draw = two_bays
     owner.press("Teach", "link", owner.page.get_by_role("main"))
     owner.press("Seen before")
     groups = owner.page.get_by_role("group", name=re.compile(r"Group \d"))
