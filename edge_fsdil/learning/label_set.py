@@ -71,7 +71,12 @@ def renamed(parent: Version, old: str, new: str) -> Version:
 
 
 def child_of(parent: Version, action: str) -> Version:
-    return replace(parent, number=parent.number + 1, parent=parent.number, origin=Origin(action))
+    return following(parent, parent, Origin(action))
+
+
+def following(parent: Version, model: Version, origin: Origin) -> Version:
+    """The model, numbered as the parent's child."""
+    return replace(model, number=parent.number + 1, parent=parent.number, origin=origin)
 
 
 def _per_class(version: Version) -> Arrays:

@@ -16,6 +16,7 @@ from edge_fsdil.head.sums import Looks
 from edge_fsdil.head.trial import Trial, tried
 from edge_fsdil.learning import guard
 from edge_fsdil.learning.drift import drifted
+from edge_fsdil.learning.label_set import following
 from edge_fsdil.learning.methods import Method, Task, Trained
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.shots import VIEWS, Shots
@@ -59,7 +60,8 @@ def learn(
         plain = learning.checked(*(summed := learning.summed(learning.start, SUMS_ONLY)))
         return learning.with_better_prompts(method, plain, summed[1]) if method.name == DEFAULT_METHOD else plain
     except _NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
-        return Learned(_child(parent, parent, origin, objections=(guard.NOT_FINITE,)), np.zeros(0, int), np.zeros(0))
+        refused = msgspec.structs.replace(origin, objections=(guard.NOT_FINITE,))
+        return Learned(following(parent, parent, refused), np.zeros(0, int), np.zeros(0))
 
 
 def warn_of_absent_classes(version: Version, lesson: Shots) -> None:
@@ -174,7 +176,7 @@ class _Learning:
         engine = str(self.bench.choice) if self.bench.choice and version.method != SUMS_ONLY else None
         probabilities = np.zeros((len(trial.shots), len(version.classes)))
         probabilities[:, version.taught] = self._shares(version, trial)[:, 0]
-        draft = _child(parent, version, self.origin, engine=engine, **found)
+        draft = following(parent, version, msgspec.structs.replace(self.origin, engine=engine, **found))
         return Learned(draft, self.sample[trial.shots], probabilities)
 
     def _looks(self, version: Version, stage: str) -> Looks:
@@ -217,12 +219,6 @@ def _with(version: Version, trained: Trained) -> Version:
 def _require_finite(*arrays: Array) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
         raise _NotFiniteError
-
-
-def _child(parent: Version, model: Version, origin: Origin, **findings: Any) -> Version:
-    return replace(
-        model, number=parent.number + 1, parent=parent.number, origin=msgspec.structs.replace(origin, **findings)
-    )
 
 
 def _percent(hits: Array) -> float:

@@ -13,6 +13,7 @@ from edge_fsdil.head.guard import drawn_shots
 from edge_fsdil.head.sums import Lessons, Sums
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.guard import check_costs, check_labels
+from edge_fsdil.learning.label_set import following
 from edge_fsdil.learning.methods import PER_CLASS
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
 
@@ -51,7 +52,7 @@ def merged(own: Version, others: Sequence[Version], declined: Collection[int] = 
         costs |= {domain: max(cost, costs.get(domain, 0)) for domain, cost in lost.items()}
         objections += too_costly
     origin = Origin("merge", images=draft.shots - own.shots, costs=costs, objections=tuple(objections[:1]))
-    return replace(draft, number=own.number + 1, parent=own.number, origin=origin)
+    return following(own, draft, origin)
 
 
 def _cells(lessons: Lessons) -> set[tuple[int, int]]:
