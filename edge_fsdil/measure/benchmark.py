@@ -42,6 +42,11 @@ from edge_fsdil.versions.version import DEFAULT_METHOD, Version
 
 _SHOTS, _KEPT_FRAMES, _ROUNDS, _STEPS, _COMPARED_STEPS = 4, 8, 3, 20, 5
 _COMPARED = {"frame_ms": "p50_ms", "at_once_ms": "at_once_ms", "startup_s": "startup_s"}
+_ROWS = (
+    ("default settings", DEFAULT_SIZE, DEFAULT_METHOD),
+    ("every layer", DEFAULT_SIZE, DEFAULT_METHOD),
+    ("equal work", 224, "pgo-ben"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -138,12 +143,12 @@ def run_comparison(config: Config, sample: Sample, frames: int, learning: bool) 
             if name
         }
         steps = {"open_clip": partial(_time_peer, order | {"work": "step", "count": _COMPARED_STEPS}, sample)}
-        rows = [("default settings", DEFAULT_SIZE, DEFAULT_METHOD), ("equal work", 224, "pgo-ben")]
-        layers: dict[str, int] = {}
-        for name, size, method in rows:
+        layers, stops_early = dict[str, int](), False
+        for name, size, method in _ROWS:
+            if name == "every layer" and not stops_early:  # the default has shown that already
+                continue
             version = sample.taught(home := Path(scratch, name), PAPERS_BACKBONE, size, config, bool(layers))
-            if version.graph == HALF:  # other pictures may not let it stop there
-                rows.insert(1, ("every layer", size, method))
+            stops_early = version.graph == HALF
             purposes: list[Purpose] = ["inference", "learning"] if learning else ["inference"]
             chosen = [
                 select(version.backbone, each, device, config.engine, config.precision).recipe.choice
