@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from edge_fsdil.engines.hardware import cpu_count
 
 # Read when NumPy and PyTorch load. They know no container's share, and NumPy's threads would spin after each use.
-if cpu_count() < (os.cpu_count() or 1):
-    os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))
+if (_share := cpu_count()) < (os.cpu_count() or 1):
+    os.environ.setdefault("OMP_NUM_THREADS", str(_share))
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, Prediction, VersionInfo

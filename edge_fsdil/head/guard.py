@@ -33,10 +33,10 @@ class Cost(NamedTuple):
 
 def costs(before: Solved, after: Solved, spans: Spans) -> list[Cost]:
     """For each domain of the lessons `before`. Features drawn from its sums stand in for its pictures."""
-    found, count = [], len(before.lessons)
-    draws = [_deviations(own, spans) for own in by_domain(before.lessons).values()]
+    found, count, domains = [], len(before.lessons), by_domain(before.lessons).values()
+    draws = [_deviations(own, spans) for own in domains]
     answers = zip(*(_answers(each, count, draws, spans) for each in (before, after)), strict=True)
-    for own, (was, now) in zip(by_domain(before.lessons).values(), answers, strict=True):
+    for own, (was, now) in zip(domains, answers, strict=True):
         class_ids = taught_ids(own)
         losses = (was == class_ids[:, None]).mean(axis=1) - (now == class_ids[:, None]).mean(axis=1)
         worst = int(losses.argmax())

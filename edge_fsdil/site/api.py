@@ -190,10 +190,8 @@ class Classifier:
     ) -> Generator[tuple[Crop, Answer], None, None]:
         """Under the view's thresholds and, unless another is given, its framing."""
         version, (_, own, view, threshold) = self.store.version(), self._sight()
-        waiting, encoder = (
-            (framing or own).crops(pictures, version.backbone.image_size, color),
-            self.store.encoder(version),
-        )
+        encoder = self.store.encoder(version)
+        waiting = (framing or own).crops(pictures, version.backbone.image_size, color)
         while crops := list(islice(waiting, encoder.batch_size)):
             answers = answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold)
             for crop, found in zip(crops, answers, strict=True):

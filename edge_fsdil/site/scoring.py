@@ -114,10 +114,11 @@ def _score(
     """A few at a time, so that no more than those are in memory."""
 
     def answered(waiting: Iterator[_ToScore], done: int = 0) -> Iterator[Answered]:
-        while batch := list(islice(waiting, store.encoder(version).batch_size)):
+        encoder = store.encoder(version)
+        while batch := list(islice(waiting, encoder.batch_size)):
             images = np.stack([each.crop.pixels for each in batch])
             thresholds = [each.view.unknown_threshold if each.view else threshold for each in batch]
-            answers = answer(version, store.encoder(version), images, thresholds)
+            answers = answer(version, encoder, images, thresholds)
             for (name, label, _, view, doubt), given in zip(batch, answers, strict=True):
                 plain = replace(given.prediction, label=None, reason=doubt) if doubt else given.prediction
                 found = confident(plain, view) if view else plain
