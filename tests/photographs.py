@@ -49,6 +49,17 @@ def gauge(position, seed=0):
     return _filmed(image, "day", random)
 
 
+def panel(lit, seed=0):
+    """Four small lamps on the workshop's wall, seen from somewhere else each time."""
+    random, image = np.random.default_rng([seed, lit]), photograph("workshop").resize((480, 480))
+    for lamp in range(4):
+        box = 236, 190 + 26 * lamp, 245, 199 + 26 * lamp
+        ImageDraw.Draw(image).ellipse(box, "deepskyblue" if lamp == lit else "black")
+    (x, y), half = 240 + random.uniform(-40, 40, 2), random.uniform(160, 185)
+    image = image.rotate(random.uniform(-2, 2), Image.Resampling.BICUBIC)
+    return _filmed(image.resize((SIZE, SIZE), box=(x - half, y - half, x + half, y + half)), "day", random)
+
+
 def workshops(light, count, first_seed=0, states=STATES):
     return {state: [workshop(state, light, first_seed + seed) for seed in range(count)] for state in states}
 

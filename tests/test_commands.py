@@ -41,7 +41,7 @@ def test_from_an_empty_home_to_a_rollback(tmp_path, run, folders, tiny_clip, mon
     assert (
         first.json.items() >= {"version": 2, "method": "pgo-lda", "images": 18, "before": None, "after": None}.items()
     )
-    assert "Version 1, from the lesson's sums, is active" in first.err and "no held-out pictures" in first.err
+    assert "Version 1, from the lesson's sums, is active" in first.err and "no accuracy before and after" in first.err
     second = run("learn", "--domain", "night", "--shots", 4, "--method", "lda", *flags, folders / "night/train").json
     assert second.items() >= {"version": 3, "domain": "night", "engine": "onnxruntime", "activated": True}.items()
     assert (second["images"], second["after"], second["checked_images"]) == (12, 100, 6) and second["seconds"] > 0
@@ -240,8 +240,10 @@ def test_enter_guides_the_capture_and_the_home_remembers_its_camera(home, run, c
     lesson = ("--domain", "night", "--shots", 2, "--method", "lda")
     ridge = ("--set", "shrinkage=0.1")  # the tiny backbone's random features need more than CLIP's
     outcome = run("learn", *lesson, *ridge, "--camera", camera.url, "--home", home, "--json")
-    assert (outcome.json["images"], outcome.json["checked_images"], outcome.json["report"]["right"]) == (4, 4, 4)
-    assert outcome.json["before"] == 0 and outcome.json["after"] >= 50  # green is too close to call, after two shots
+    assert (outcome.json["images"], outcome.json["checked_images"], outcome.json["report"]) == (4, 0, None), (
+        "one burst each"
+    )
+    assert outcome.json["after"] is None and Classifier(home).predict(picture("red", "night")).label == "red"
     assert "No pictures of 'blue'" in outcome.err and "▀" not in outcome.err
     assert run("infer", "--frames", 1, "--home", home, "--json").json["source"] == camera.url
     monkeypatch.setattr(sys, "stdin", io.StringIO())

@@ -10,7 +10,7 @@ import pytest
 
 from camera import Lines, MjpegCamera
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.scene import gate_picture
+from edge_fsdil.cameras.drawn import gate_picture
 from edge_fsdil.cli import demo
 from edge_fsdil.core.paths import engines_path
 from edge_fsdil.engines import hardware
@@ -83,7 +83,7 @@ def test_a_running_infer_learns_the_night_and_goes_back(tmp_path, spawn, run):
         camera.show("open", "night")
         night = result_of(learn)
         steady_from = len(frames.items)
-        assert night["after"] > night["before"] and frame_of(night["version"])["label"] == "open"
+        assert night["after"] is None and frame_of(night["version"])["label"] == "open"
         assert classifier.score({state: [gate_picture(state, "day", 50)] for state in STATES}).accuracy == 100
         run("rollback")
         assert frame_of(day["version"])["confidence"] == first["confidence"]

@@ -1,6 +1,7 @@
 import logging
 import shutil
-from contextlib import closing
+import socket
+from contextlib import closing, suppress
 
 import msgspec
 import numpy as np
@@ -40,6 +41,11 @@ def versions(home):
     return [(info.version, info.active) for info in Classifier(home).history()]
 
 
+def members(broker):
+    with closing(OneShotClient.connect(Config(mqtt=broker.as_user("full")))) as session:
+        return session.retained(["edge-fsdil/+/fleets/+"])
+
+
 def add_ballast(home):
     large = child_of(Home(home).active(), "test")  # as CLIP's are: more than one packet can carry
     large.state["ballast"] = np.ones(3 * PART_BYTES // 4, np.float32)
@@ -60,7 +66,8 @@ def test_devices_share_a_version_and_a_rollback_lasts(home, tmp_path, broker, ru
     Classifier(home).learn("night", shots("night", 4), method="lda")
     add_ballast(home)
     with Staged(home, **fleet, adopt=True) as first, Staged(second, **fleet, adopt=True), Staged(bystander, **fleet):
-        assert first.outputs.publish("default") == 3
+        wait_for(lambda: len(members(broker)) == 2)
+        assert first.outputs.publish("default").version == 3
         wait_for(lambda: all((each / "fleet-offer.txt").exists() for each in (home, second)))
     night = picture("blue", "night")
     assert Classifier(second).predict(night).probabilities == Classifier(home).predict(night).probabilities
@@ -69,14 +76,14 @@ def test_devices_share_a_version_and_a_rollback_lasts(home, tmp_path, broker, ru
     Classifier(second).rollback()
     refused = run("publish", "--home", second, "--mqtt", broker.as_user("reader"), "--fleet", "gates/#", expect=1)
     assert "Not authorized" in refused.err and refused.out == ""
-    run("publish", "--home", second, "--mqtt", broker.as_user("writer"), "--fleet", "others")
+    run("publish", "--home", second, "--mqtt", broker.as_user("writer"), "--fleet", "others", expect=1)
     logging.getLogger("edge_fsdil").addHandler(notices.handler)  # a command puts its own in the place of all others
     with Staged(second, **fleet, adopt=True):
         send_junk(broker, "gates/#", b"\xc1", notices, "not part of a version")
         send_junk(broker, "gates/#", msgspec.msgpack.encode(Part("0" * 64, 0, 1, b"x")), notices, "checksum")
         Classifier(home).rename_class("red", "crimson")
-        first.outputs.publish("default")
-        wait_for(lambda: "'crimson'" in notices.text)
+        with pytest.raises(EdgeFsdilError, match=r"Every device refused.*'crimson'"):
+            first.outputs.publish("default")
     assert versions(second) == [(0, False), (1, True), (2, False)]
 
 
@@ -85,7 +92,9 @@ def test_a_site_shares_each_classifier_with_sites_and_homes(home, tmp_path, brok
     teacher = write_site(tmp_path / "teacher", views, home, fleet="lot", **settings)
     pupil = write_site(tmp_path / "pupil", views, fleet="lot", adopt=True, **settings)
     Classifier(teacher / "gate").rename_class("red", "open")
-    published = run("publish", "--site", teacher, "--json").lines
+    with Staged(shutil.copytree(pupil, tmp_path / "early")):
+        wait_for(lambda: len(members(broker)) == 3)
+        published = run("publish", "--site", teacher, "--json").lines
     assert [(line["classifier"], line["fleet"]) for line in published] == [
         ("bays", "lot/bays"),
         ("gate", "lot/gate"),
@@ -106,7 +115,8 @@ def test_a_fleet_adds_up_and_a_lesson_that_was_rolled_back_stays_away(home, tmp_
 
     def teach_and_publish(device, domain, seed):
         Classifier(device).learn(domain, shots(domain, 3, first_seed=seed), method="lda")
-        publish(Config(**settings), "gates", device)
+        with suppress(EdgeFsdilError):  # the broker keeps an offer that nobody has taken yet
+            publish(Config(**settings), "gates", device, device.name)
 
     def holds(device, count):
         return wait_for(lambda: Home(device).active().shots == count)
@@ -123,6 +133,28 @@ def test_a_fleet_adds_up_and_a_lesson_that_was_rolled_back_stays_away(home, tmp_
         holds(late, 27)
     with closing(OneShotClient.connect(Config(**settings))) as session:
         assert len({topic.split("/")[3] for topic in session.retained(["edge-fsdil/fleet/#"])}) == 2
+
+
+def test_publish_says_what_became_of_its_offer_and_an_adopter_names_the_sender(home, tmp_path, broker, run, tiny_dino):
+    taker, other, off = (shutil.copytree(home, tmp_path / name) for name in ("taker", "other", "off"))
+    settings, flags = (
+        {"mqtt": broker.as_user("full"), "fleet": "gates", "adopt": True},
+        ["--mqtt", broker.as_user("full")],
+    )
+    Classifier(other).rename_class("red", "open")
+    Classifier(home).learn("night", shots("night", 3), method="lda")
+    with Staged(off, name="off", **settings):
+        wait_for(lambda: members(broker))
+    with Staged(taker, name="taker", **settings), Staged(other, name="other", **settings):
+        wait_for(lambda: len(members(broker)) == 3)
+        assert "No other device has joined" in run("publish", "--home", home, *flags, "--fleet", "gaets", expect=1).err
+        done = run("publish", "--home", home, *flags, "--fleet", "gates", "--json").json
+    assert (done["taken_by"], list(done["refused_by"]), done["no_answer"]) == (["taker"], ["other"], ["off"])
+    assert Classifier(taker).history()[-1].sender == socket.gethostname()
+    untaught = Classifier.create(tmp_path / "new", ["a", "b"], tiny_dino).home
+    assert "learned nothing" in run("publish", "--home", untaught, *flags, "--fleet", "gates", expect=1).err
+    run("retire", "off", "--home", off, *flags)
+    assert len(members(broker)) == 2
 
 
 @pytest.mark.parametrize("limit", ["message_size_limit 1000", "max_packet_size 1000", "retain_available false"])

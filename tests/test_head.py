@@ -48,7 +48,7 @@ def looks_of(features, labels, random):
 
 def vote_of(features, labels, random):
     looks, none = looks_of(features, labels, random), Linear.empty(40)
-    sums, trial = tried((), "day", looks, looks, none, SPANS, Tuning())
+    sums, trial = tried((), "day", looks, np.arange(len(labels)), looks, none, SPANS, Tuning())
     return voted((sums,), none, np.unique(labels), SPANS, Tuning()), trial
 
 
@@ -214,7 +214,9 @@ def test_a_near_black_scene_that_was_taught_is_named(home):
     classifier = Classifier(home)
     assert classifier.predict(dark(2)["blue"][0]).label is None
     result = classifier.learn("dark", dark(0), check=dark(1), method="lda")
-    assert (result.after, result.cautions) == (100, [])
+    assert result.after == 100 and [each[:47] for each in result.cautions] == [
+        "No pictures of 'red', 'green' were taught in 'd"
+    ]
     assert classifier.predict(dark(2)["blue"][0]).label == "blue"
 
 

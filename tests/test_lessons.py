@@ -107,7 +107,7 @@ def test_a_gain_is_not_enough_if_an_earlier_domain_or_the_check_loses(found, wor
     assert words in guard.shortcoming(Origin("learn", **plain | found), Origin("learn", **plain))
 
 
-def test_the_first_version_waits_for_few_pictures_and_none_is_read_twice(home, monkeypatch, gaining):
+def test_the_first_version_has_its_figures_and_no_picture_is_read_twice(home, monkeypatch, gaining):
     see, read, firsts = Workbench.see, [], []
     monkeypatch.setattr(Workbench, "see", lambda *given: read.extend(map(bytes, given[-1])) or see(*given))
     result = Classifier(home).learn(
@@ -118,15 +118,15 @@ def test_the_first_version_waits_for_few_pictures_and_none_is_read_twice(home, m
         on_first=lambda first: firsts.append((first.checked_images, len(read))),
     )
     views_and_strangers = 4 * 6 + 16
-    assert firsts == [(6, views_and_strangers + 6)] and (result.method, result.checked_images) == ("pgo-lda", 30)
+    assert firsts == [(30, views_and_strangers + 30)] and (result.method, result.checked_images) == ("pgo-lda", 30)
     assert len(read) == len(set(read)) == views_and_strangers + 30
 
 
-def test_a_first_version_is_taken_back_when_the_other_held_out_pictures_speak_against_it(home, monkeypatch):
+def test_a_version_that_its_held_out_pictures_speak_against_never_answers(home, monkeypatch):
     monkeypatch.setattr(guard, "check_held_out", lambda draft, pictures, *_: ["It falls."] * (len(pictures) > 8))
     classifier, firsts, check = Classifier(home), [], shots("night", 4, first_seed=20)
     result = classifier.learn("night", shots("night", 2), check=check, method="lda", on_first=firsts.append)
-    assert firsts[0].activated and (result.activated, result.objections) == (False, ["It falls."])
+    assert not firsts and (result.activated, result.objections) == (False, ["It falls."])
     assert classifier.status().version == 1
 
 

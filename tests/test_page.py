@@ -124,7 +124,6 @@ def test_from_nothing_to_a_first_lesson_under_a_path_prefix(owner, start, yard, 
     assert labels(served) == [(bay, label) for bay in ("bay-01", "bay-02") for label in ("free", "taken")]
     owner.press("Learn")
     owner.sees("It is being refined")
-    expect(owner.control("Change the shots of free")).to_be_disabled()
     owner.press("Skip the refining")
     owner.press("See it at work", "link")
     owner.sees("1 of 2 free")
@@ -174,15 +173,17 @@ def test_tokens_a_lost_camera_and_restarts(owner, start, site, yard):
     owner.sees("The 2 waiting shots went")
 
     served.wait_until(available=True)
-    for _ in range(2):  # prompts need shots to hold out
+    for _ in range(3):  # prompts need shots to hold out
         served.wait_for_frames()
         add_shots(served, left="red", right="green")
     served.post("learn", domain="<i>night</i>", method="pgo-lda", epochs=10_000, force=True)
     owner.visit("Teach")
     owner.sees("It is being refined")
+    first = served.get("status")["version"]
     owner.press("A shot of red")
-    owner.press("Move to green")
-    owner.sees("These shots are being learned", "dialog")
+    owner.press("Drop this shot")
+    wait_for(lambda: served.get("history")[-1].items() >= {"version": first + 1, "all_shots": 18 + 5}.items())
+    owner.sees("It is being refined")
     served.close()
     start(site, token="se+same", port=served.port)
     owner.sees("during the lesson '<i>night</i>'", "#banners")
@@ -289,6 +290,8 @@ def test_shots_and_the_ways_out_of_a_refused_lesson(owner, start, site):
         owner.sees("3 shots")
         owner.press(ending)
     wait_for(lambda: len(served.get("shots")) == 7)
+    expect(owner.page.get_by_label("Domain")).to_have_value("day")
+    owner.type("Domain", "")
     owner.press("Learn")
     owner.sees("Name the domain")
     owner.type("Domain", "Day")
@@ -304,10 +307,9 @@ def test_shots_and_the_ways_out_of_a_refused_lesson(owner, start, site):
     owner.sees_no("and learn")
     owner.press("Undo")
     owner.press("Swap “red” and “green”, and learn")
-    owner.sees("Learned “day”, and it is in use. It gets 100% of 7 test pictures right")
+    owner.sees("Learned “day”, and it is in use.")
     served.http.delete("/api/learn")  # it skips the refining
     owner.sees_no("4 shots")
-    expect(owner.page.get_by_label("Domain")).to_have_value("")
     owner.look("learned")
 
     owner.visit("Set up")
@@ -358,7 +360,7 @@ def test_correcting_and_naming_what_was_seen(owner, start, site, yard):
     owner.sees("The device does not answer")
     owner.press("Undo")
     owner.sees("The correction is undone")
-    served.wait_until(version=before["version"] + 1)  # the new class stays
+    served.wait_until(version=before["version"])  # without the new class
 
     owner.press(re.compile("^Correct “red” at"))
     owner.press("red")

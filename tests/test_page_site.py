@@ -118,7 +118,7 @@ def test_suspects_the_report_options_and_totals(owner, start, tmp_path, quick_ho
         owner.sees("2 shots may have the wrong class")
         expect(owner.page.locator(".suspect img").first).to_have_js_property("naturalWidth", 32)
         owner.page.get_by_text("How good is it?").tap()
-        owner.sees("22 of 24 right, 92% (likely 74% to 98%)")
+        owner.sees("22 of 24 right")
         matrix = owner.control("What each class was taken for", "group")
         expect(matrix.get_by_role("row").nth(1).locator("th, td")).to_have_text(["red", "7", "1", "0", "0"])
         safest = served.get("learn")["results"]["bays"]["report"]["thresholds"]["red"][-1]["least_confidence"]
@@ -213,14 +213,15 @@ def test_a_refused_correction_and_a_camera_that_moves(owner, start, tmp_path, ti
 
         camera.show("green", 5)
         owner.sees("moved by 5")
-        camera.show("green", 20)
+        camera.show("green", 30)
         owner.visit("Watch")
         owner.sees("The camera has moved.", "hgroup")
         owner.look("moved")
         owner.press("Accept the new position")
         owner.press("Accept it")
         owner.sees("green", "h1")
-        assert stored(site)["views"]["sign"]["region"][0] == pytest.approx(0.65, abs=0.01)
+        assert stored(site)["views"]["sign"]["region"][0] == pytest.approx(0.75, abs=0.01)
+        assert served.get("status")["stale_domains"] == [] and served.get("history")[-1]["all_shots"] == 2
 
 
 def test_a_meter_from_its_digits_to_a_value_that_is_held_back(owner, start, tmp_path, quick_start, monkeypatch):

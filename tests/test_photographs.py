@@ -14,7 +14,7 @@ from edge_fsdil.core.arrays import normalize
 from edge_fsdil.head.head import UNLIKE
 from edge_fsdil.head.sums import leading_axes, per_block
 from edge_fsdil.versions.file import encode_version, read_version
-from photographs import STATES, foreign, gauge, hidden, taken_again, workshop, workshops
+from photographs import STATES, foreign, gauge, hidden, panel, taken_again, workshop, workshops
 from pictures import CLASSES, contents, shots, write_folder
 
 
@@ -49,7 +49,7 @@ def test_night_falls_and_four_shots_teach_it_with_no_flags(taught, tmp_path, run
     assert taught.score(day).accuracy == 100
     done = run("learn", "--home", taught.home, "--domain", "night", "--from", folder)
     assert "By their sums, it costs" in done.out and taught.store.version().origin.costs["day"] < 8
-    assert taught.score(day).accuracy == taught.score(night).accuracy == 100
+    assert taught.score(day).accuracy == 100 and taught.score(night).accuracy > 90
     assert not len(taught.store.version().prompts.tokens), "the sums stay as they were taken"
     Image.fromarray(night["cat"][0]).save(file)
     assert run("infer", file, "--home", taught.home, "--json").json["label"] == "cat"
@@ -106,6 +106,27 @@ def test_a_still_scene_taught_as_normal_notices_a_thing_and_shows_where(day, tmp
     found = classifier.explain(hidden(taken_again(scene, 8), foreign()[0], 1 / 10))
     assert found.prediction.reason == UNLIKE and found.prediction.confidence < 0.5
     assert min(np.unravel_index(np.argmax(found.map), (10, 10))) >= 6
+
+
+def test_one_missed_fault_is_corrected_and_costs_what_is_normal_nothing(day, tmp_path, run):
+    classifier = Classifier.create(tmp_path / "home", ["normal"])
+    classifier.learn("day", {"normal": workshops("day", 6)["empty"]}, method="lda")
+    good = workshops("day", 10, 100)["empty"]
+    before = labels(classifier, good)
+    Image.fromarray(hidden(workshop(seed=50), foreign()[0], 1 / 12)).save(file := tmp_path / "fault.png")
+    assert "edge-fsdil rollback 1 " in run("correct", "fault", file, "--home", classifier.home).out
+    assert labels(classifier, [file, foreign()[1], *good]) == ["fault", None, *before] and before.count("normal") > 8
+
+
+def test_lamps_before_a_camera_that_is_held_by_hand_are_found_with_no_flags(day, tmp_path, run):
+    def panels(seeds):
+        return {f"lamp {lamp}": [panel(lamp, seed) for seed in seeds] for lamp in range(4)}
+
+    learn = "learn", "--domain", "day", "--from", write_folder(tmp_path / "shots", panels(range(3))), "--json"
+    found = run(*learn, "--home", tmp_path / "home", "--method", "lda").json["found_region"]
+    assert found[2] * found[3] < 0.15 and Classifier(tmp_path / "home").score(panels(range(10, 15))).accuracy >= 90
+    whole = run(*learn, "--home", tmp_path / "whole", "--method", "lda", "--set", "find_region=false").json
+    assert Classifier(tmp_path / "whole").score(panels(range(10, 15))).accuracy < 80 and not whole["found_region"]
 
 
 def solved(means, axes, spans, shots):

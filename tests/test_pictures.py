@@ -13,11 +13,11 @@ from PIL import Image, ImageDraw, PngImagePlugin
 
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.cameras.decoding import TooLargeError, decode
+from edge_fsdil.cameras.drawn import gate_picture
 from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.pictures import prepare, to_image
 from edge_fsdil.cameras.pixels import opencv
 from edge_fsdil.cameras.region import Quad, Region
-from edge_fsdil.cameras.scene import gate_picture
 from edge_fsdil.cameras.video import is_video, recording_frames
 from rtsp import write_clip
 

@@ -11,13 +11,14 @@ from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Site
 from edge_fsdil.cameras.frame import MOVED, OUT_OF_PICTURE, TORN, Frame
 from edge_fsdil.cameras.lending import BorrowedCamera
+from edge_fsdil.cameras.pictures import Cut
 from edge_fsdil.cameras.pixels import opencv
 from edge_fsdil.cameras.region import Region
 from edge_fsdil.cameras.shift import mapped
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.landmark_store import landmarks_file
+from edge_fsdil.site.labelled import crop_views, labelled_views
 from edge_fsdil.site.position import Position
-from edge_fsdil.site.shots import crop_views, labelled_views, require_real_picture
+from edge_fsdil.site.stored_scene import landmarks_file
 from pictures import shots
 from scenery import HEIGHT, SIGN, WIDTH, clutter, write_yard, yard
 from sites import record
@@ -51,10 +52,10 @@ def covered(pixels, left, top, right, bottom, slid=0):
     return pixels
 
 
-@pytest.mark.parametrize("x, y, roll", [(2, 0, 0), (-5, 4, 0), (0, -10, 0), (3, 0, 3)])
+@pytest.mark.parametrize("x, y, roll", [(2, 0, 0), (-5, 4, 0), (0, -10, 0), (3, 0, 3), (20, -20, 0), (-20, 5, 6)])
 def test_a_nudged_camera_gives_the_same_crops_and_then_comes_back(watcher, x, y, roll):
     assert watcher.sees(yard(x=x, y=y, roll=roll)) == (x, y) and watcher.frame.doubt is None
-    for region in (Region(*SIGN), Region(0.15, 0.15, 0.2, 0.2)):
+    for region in (Region(*SIGN), Region(0.3, 0.3, 0.2, 0.2)):
         wanted = Frame.of(yard(), 0, 0).crop(region, 32).astype(int)
         assert np.abs(watcher.frame.crop(region, 32) - wanted).mean() < (8 if roll else 3)
     assert watcher.sees(pixels := yard(seed=1)) == (0, 0) and (watcher.frame.pixels.array() == pixels).all()
@@ -70,8 +71,8 @@ def test_a_wide_lens_that_is_turned_is_followed_to_its_edges(watcher):
 
 
 def test_slow_drift_adds_up_and_ends_in_unknown(watcher):
-    for x in np.arange(0.25, 12.5, 0.5):
-        assert abs(watcher.sees(yard(x=x), after=700)[0] - x) <= 1 and (x > 10 or watcher.frame.doubt is None)
+    for x in np.arange(0.25, 27.5, 0.5):
+        assert abs(watcher.sees(yard(x=x), after=700)[0] - x) <= 1 and (x > 24 or watcher.frame.doubt is None)
     assert watcher.frame.doubt == MOVED
     assert watcher.sees(yard(x=8)) == (8, 0) and watcher.frame.doubt is None
     assert watcher.frame.doubt_about(Region(0.9, 0.5, 0.1, 0.1)) == OUT_OF_PICTURE
@@ -119,25 +120,28 @@ def test_the_night_has_landmarks_of_its_own_which_the_day_overrules(watcher):
     assert watcher.sees(yard(x=-4, scene=2)) == (-4, 0)
 
 
-def test_a_restart_finds_the_camera_wherever_it_is_and_keeps_only_places(watcher):
+def test_a_restart_finds_the_camera_wherever_it_is_and_keeps_no_picture(watcher):
     folder = watcher.site.path
     assert Watcher(folder).sees(yard(x=-6)) == (-6, 0), "nudged while it was off"
     assert Watcher(folder).sees(np.zeros((HEIGHT, WIDTH, 3), np.uint8)) == (-6, 0), "started in the dark"
     watcher.site.change_camera("yard", "roof", {"rotation": 90})
     assert Watcher(folder, "roof").sees(yard(x=-6)) == (0, -6)
     (file,) = folder.glob(".landmarks/*")
-    assert file.stat().st_size < 6_000 and not file.stat().st_mode & 0o077
-    for damage in (b"", b"[1", file.read_bytes().replace(b"[[[", b"[[[1,")):
+    assert file.stat().st_size < 12_000 and not file.stat().st_mode & 0o077
+    for damage in (b"", b"[1", file.read_bytes().replace(b'sets":["', b'sets":["AAAA')):
         file.write_bytes(damage)
         assert Watcher(folder, "roof").sees(yard(x=3)) == (0, 0)
     watcher.site.remove_camera("roof")
     assert not file.exists()
 
 
-def test_nothing_is_followed_before_a_lesson_or_without_a_region(watcher):
+def test_nothing_is_followed_before_a_lesson_or_without_a_region(tmp_path):
+    watcher = Watcher(write_yard(tmp_path))
     watcher.site.change_view("sign", None, {"region": None})
     watcher.position.watch(watcher.site.setup(), "yard", may_begin=True)
-    assert watcher.sees(yard(x=5)) == (0, 0) and not landmarks_file(watcher.site.path, "yard").exists()
+    assert [watcher.sees(yard(x=x)) for x in (0, 5)] == [(0, 0)] * 2 and not landmarks_file(
+        watcher.site.path, "yard"
+    ).exists()
     watcher.site.change_view("sign", None, {"region": SIGN})
     watcher.position.watch(watcher.site.setup(), "yard", may_begin=False)
     assert [watcher.sees(yard(x=x)) for x in (0, 5)] == [(0, 0)] * 2
@@ -154,15 +158,15 @@ def test_lessons_from_files_and_later_files_are_put_in_place(tmp_path, quick_hom
     site, frames = write_yard(tmp_path / "site"), tmp_path / "frames"
     shutil.copytree(quick_home, site / "signs")
     frames.mkdir()
-    for name, pixels in {"a": yard("red"), "b": yard("green", x=8), "c": yard("blue", y=-8), "d": yard(x=20)}.items():
+    for name, pixels in {"a": yard("red"), "b": yard("green", x=8), "c": yard("blue", y=-8), "d": yard(x=30)}.items():
         Image.fromarray(pixels).save(frames / f"{name}.png")
 
     def crops(*rows):
         (tmp_path / "labels.csv").write_text("\n".join(["frame,view,label", *rows]))
-        labelled = labelled_views(SiteFolder(site, {}).setup(), tmp_path / "labels.csv", frames, None)["signs"]
-        return list(crop_views((each for own in labelled.values() for each in own), 32).values())
+        labelled = labelled_views(setup := SiteFolder(site, {}).setup(), tmp_path / "labels.csv", frames, None)["signs"]
+        return list(crop_views(setup, (each for own in labelled.values() for each in own), Cut(32)).values())
 
-    cut = [*crops("a,sign,red", "b,sign,green"), Classifier(site).framing.crop(frames / "c.png", 32)]
+    cut = [*crops("a,sign,red", "b,sign,green"), Classifier(site).framing.crop(frames / "c.png", Cut(32))]
     for crop, name in zip(cut, ("red", "green", "blue"), strict=True):
         assert np.abs(crop.pixels - Frame.of(yard(name), 0, 0).crop(Region(*SIGN), 32).astype(int)).mean() < 3
     with pytest.raises(EdgeFsdilError, match=r"d\.png, since the camera has moved"):
@@ -178,10 +182,9 @@ def test_lessons_from_files_and_later_files_are_put_in_place(tmp_path, quick_hom
 
 
 def test_a_lesson_on_whole_frames_stays_stale_when_views_are_added(quick_home):
-    size = (classifier := Classifier(quick_home)).status().image_size
+    cut = (classifier := Classifier(quick_home)).store.version().cut
     taken = {
-        name: [classifier.view.crop(Frame.of(each, 0, 1), size) for each in own]
-        for name, own in shots("day", 3).items()
+        name: [classifier.view.crop(Frame.of(each, 0, 1), cut) for each in own] for name, own in shots("day", 3).items()
     }
     classifier.learn("day", taken, method="lda", afresh=True, force=True)
     classifier.site.add_views("default", "default", [("corner", [0, 0, 0.2, 0.2])])
@@ -215,14 +218,15 @@ def test_a_served_camera_is_followed_until_it_is_too_far_and_then_accepted(start
             red, _, blue = pixels.mean(axis=(0, 1))
             assert blue > red + 100
 
-        shows("red", 20)
+        shows("red", 30)
         served.wait_until(state="unknown", reason=MOVED)
         assert MOVED in served.http.post("/api/shots?view=sign", json={"label": "red"}).json()["error"]
         assert served.http.post("/api/correct?view=sign", json={"label": "red"}).is_error
         with pytest.raises(EdgeFsdilError, match=MOVED):
-            require_real_picture(BorrowedCamera.find(site).fresh_frame(), camera.url)
+            Classifier(site, view="sign").view.shot(BorrowedCamera.find(site).fresh_frame(), Cut(32))
         assert served.post("position") == {"paused": ["edge"]}
         wait_for(lambda: served.get("reading?view=sign")["best"] == "red")
         now = served.get("site")
-        assert now["views"]["sign"]["region"] == pytest.approx([0.65, *SIGN[1:]], abs=0.003)
+        assert now["views"]["sign"]["region"] == pytest.approx([0.75, *SIGN[1:]], abs=0.003)
         assert now["cameras"]["yard"]["shift"] == 0
+        assert [each["id"] for each in served.get("shots")] == [shot["id"]], "it has waited across the move"

@@ -81,8 +81,8 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
     assert any(home in path.parents for path in written)
     assert [path for path in written if not any(folder in path.parents for folder in ours)] == []
 
-    # One write for each version, part and move of the pointer, one of the settings, and one of the lesson's marker
-    # in each phase. On a busy machine the shots can be twins, which leave nothing for a second.
+    # One write for each version, part and move of the pointer, one of the settings, one of the lesson's findings,
+    # and one of its marker at each step. On a busy machine the shots can be twins, which leave out a step.
     files = [path for path in home.rglob("*") if path.is_file() and path.stat().st_size]
     versions = [f"{number:06}.safetensors" for number in range(last + 1)]
     parts = {f"{digest}.part" for name in versions for digest in read_summary(home / "versions" / name).parts.values()}
@@ -91,9 +91,10 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
         "active.json",
         "config.toml",
         "events.sqlite",
+        "last-lesson.json",
     ]
     in_home = [path.name for path in written if home in path.parents and not path.name.endswith(".lock")]
-    assert sum(name.startswith(".partial") for name in in_home) - 2 * len(versions) - len(parts) - 1 in (1, 2)
+    assert sum(name.startswith(".partial") for name in in_home) - 2 * len(versions) - len(parts) - 2 in (2, 3)
     assert {name for name in in_home if not name.startswith(".partial")} == {"events.sqlite", "events.sqlite-journal"}
     assert home.stat().st_mode & 0o077 == 0 and all(path.stat().st_mode & 0o077 == 0 for path in files)
 

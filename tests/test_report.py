@@ -163,16 +163,17 @@ def test_each_classifier_of_a_site_gets_its_own_report(home, tmp_path, run):
 
 def test_a_moved_camera_is_scored_as_it_would_be_watched_and_nothing_is_stored(home, tmp_path):
     shutil.copytree(home, (site := write_yard(tmp_path / "site")) / "signs")
-    frames = write_folder(tmp_path / "frames", {"monday": [yard("red"), yard("green", x=8), yard("red", x=20)]})
+    frames = write_folder(tmp_path / "frames", {"monday": [yard("red"), yard("green", x=8), yard("red", x=30)]})
     (table := tmp_path / "labels.csv").write_text("frame,view,label\n0,sign,red\n1,sign,green\n2,sign,red\n")
     lenient, before = Site(site, unknown_threshold=1e9), contents(site)
     assert Site(site).score(frames, table)["signs"].per_class["green"] == 0 and contents(site) == before
-    Position(SiteFolder(site, {}).setup(), "yard", "lesson").steady_still(Frame.of(yard(), 0, 0))
+    Position(SiteFolder(site, {}).setup(), "yard").steady(Frame.of(yard(), 0, 0))
     found = lenient.score(frames, table)["signs"]
     assert (found.right, found.reasons) == (2, {MOVED: 1})
     gate, moved = lenient.classifier(), yard("green", x=8)
     assert gate.score({"green": [moved]}).right == 1 and gate.explain(moved).prediction.label == "green"
-    assert pickle.loads(pickle.dumps(gate.framing)).steady  # a lesson's second phase runs in a child
+    assert gate.predict(yard(x=30)).reason == MOVED
+    assert pickle.loads(pickle.dumps(gate.framing)).scene.is_known()  # a lesson's second phase runs in a child
 
 
 def test_frigates_recordings_are_scored_by_their_times(home, tmp_path, run):

@@ -49,15 +49,22 @@ def test_shots_of_a_class_outlast_a_rollback_past_it(home):
         assert [each.label for each in held.shots] == labels
 
 
-def test_a_shot_that_is_moved_during_its_lesson_stays(home):
+@pytest.mark.parametrize(
+    ("changes", "counts"),
+    [({0: "blue"}, [[1, 2, 3]]), ({0: None}, [[1, 2, 2]]), (dict.fromkeys(range(6)), [])],
+)
+def test_shots_that_change_during_their_lesson_are_learned_as_they_end_up(home, changes, counts):
     (held := held_in(home)).add_shots([shot(held, label, 60 + seed) for label in CLASSES for seed in range(2)])
-    job, first = LessonJob(home, held), held.shots[0]
+    job, taken = LessonJob(home, held), held.shots
     with held.table.lock:  # which the lesson needs at its end
         job.start(Classifier(home), Lesson("day", method="lda", force=True))
-        held.add_shots([HeldPicture(**vars(first) | {"label": "blue"})])
+        held.drop({taken[at].id for at in changes})
+        held.add_shots([HeldPicture(**vars(taken[at]) | {"label": label}) for at, label in changes.items() if label])
+        job.follow_change([taken[at].id for at in changes])
+        later = held.add_shots([shot(held, "red", 99)])
     job._thread.join()
-    assert [(each.id, each.label) for each in held.shots] == [(first.id, "blue")]
-    assert "still wait" in job.latest.warnings[-1]
+    assert [lesson.pictures.tolist() for lesson in Classifier(home).store.version().lessons[1:]] == counts
+    assert [each.id for each in held.shots] == [later[0].id] and job.latest.status == "done"
 
 
 def test_a_picture_stays_while_it_is_corrected(home):

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from edge_fsdil.cameras.folders import File, Folder, no_class_folders, read_tree
-from edge_fsdil.cameras.pictures import Picture
+from edge_fsdil.cameras.pictures import CutOut, Picture
 from edge_fsdil.cameras.region import Area
 from edge_fsdil.cameras.video import varied_stills
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -38,13 +38,14 @@ def read_examples(path: Path, region: Area | None = None, per_video: int = FRAME
     """From a folder or a zip archive. A video gives the frames that differ the most within the region."""
     root = _unwrapped(read_tree(path), is_archive=path.is_file())
     to_learn, to_check = _by_splits(root, path) or _by_inner_splits(root) or (_class_folders(root), [])
-    names: dict[str, str] = {}
+    names, are_cut_out = dict[str, str](), _is_frigate(root) or _is_frigates_dataset(path)
 
     def by_class(folders: Iterable[Folder]) -> dict[str, list[Picture]]:
         pictures: dict[str, list[Picture]] = {}
         for folder in folders:
             name = names.setdefault(name_key(folder.name), clean_name(folder.name, "class"))
-            pictures.setdefault(name, []).extend(_pictures_below(folder, region, per_video))
+            found = _pictures_below(folder, region, per_video)
+            pictures.setdefault(name, []).extend(map(CutOut, found) if are_cut_out else found)
         return pictures
 
     learn = by_class(to_learn)
@@ -153,6 +154,11 @@ def _is_frigate(folder: Folder) -> bool:
     """Its `train` holds unlabelled attempts."""
     dataset = folder.folders.get("dataset")
     return dataset is not None and len(dataset.folders) > 1 and set(folder.folders) <= {"dataset", "train"}
+
+
+def _is_frigates_dataset(path: Path) -> bool:
+    """It keeps them as clips/MODEL/dataset."""
+    return path.resolve().parts[-3::2] == ("clips", "dataset")
 
 
 def _videos(folder: Folder) -> list[File]:

@@ -19,6 +19,7 @@ LEAST_READ_SECONDS = 5.0  # without a frame, before connecting anew
 MAX_FRAME_PIXELS = 34_000_000  # 8K; a camera's larger JPEG is decoded at a smaller scale
 _IDLE_SECONDS = 1e9  # for ever, but a time that can be waited for
 MOVED, OUT_OF_PICTURE, TORN = "the camera has moved", "the region has left the picture", "the picture is torn"
+WAY_OUT = "Turn it back, or accept its new position on the page of `edge-fsdil serve`."
 
 # A reader yields once for each frame that the camera gives: None, unless the frame is wanted.
 Reader = Generator[Pixels | None, None, None]

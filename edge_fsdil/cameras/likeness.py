@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.cameras.pixels import opencv
+from edge_fsdil.core.arrays import Array, normalize
 
 THUMBNAIL_SIZE = 32
 _NOISE_LEVELS = 6  # of 255, in the mean of one cell
+_ONE_SCENE = 0.7  # a correlation
 _BLANK_CELLS, _LEAST_DETAIL = 16, 1.0  # grey levels
 
 
@@ -25,6 +27,21 @@ def are_unchanged(earlier: Array, now: Array) -> Array:
     """The same for each of several earlier ones."""
     unchanged: Array = np.abs(now - earlier).max(axis=tuple(range(1, earlier.ndim))) <= _NOISE_LEVELS
     return unchanged
+
+
+def details_of(thumbnails: Array) -> Array:
+    """[pictures, side, side, 3] without their light and shade."""
+    levels = thumbnails.astype(np.float32)
+    return np.stack([each - opencv().GaussianBlur(each, (0, 0), THUMBNAIL_SIZE / 8) for each in levels])
+
+
+def share_a_scene(thumbnails: Array, others: Array) -> Array:
+    """[thumbnails, others]: whether most of the two is the same, as when one camera took both."""
+    one, other = (
+        normalize(np.tanh(details_of(own) / _NOISE_LEVELS).reshape(len(own), -1)) for own in (thumbnails, others)
+    )
+    shared: Array = one @ other.T > _ONE_SCENE
+    return shared
 
 
 def most_varied_indices(frames: Sequence[Array], count: int) -> list[int]:

@@ -13,12 +13,19 @@ from PIL import Image
 
 from edge_fsdil.cameras.decoding import as_seen, decode, unreadable
 from edge_fsdil.cameras.pixels import ArrayPixels, Color, ImagePixels, Pixels, to_8_bits
-from edge_fsdil.cameras.region import Area
+from edge_fsdil.cameras.region import Area, Region
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 
 _HAS_UTF8_NAME = 0x800
 _MOST_PICTURE_BYTES = 1 << 29
+
+
+class Cut(NamedTuple):
+    """What a version reads of a view's picture."""
+
+    size: int
+    part: Region | None = None
 
 
 class Crop(NamedTuple):
@@ -28,6 +35,13 @@ class Crop(NamedTuple):
     view: str | None = None
     region: Area | None = None
     time: float | None = None  # Unix seconds
+    part: Region | None = None  # of the region
+    detail: bytes | None = None  # of a shot: a larger JPEG of the whole region, from which to cut another part
+    doubt: str | None = None  # why it cannot be judged
+
+    def fits(self, region: Area | None, cut: Cut) -> bool:
+        """Whether it is, or can be, cut out like that."""
+        return (self.region, len(self.pixels)) == (region, cut.size) and (self.part == cut.part or bool(self.detail))
 
 
 class Enclosed(ABC):
@@ -40,9 +54,28 @@ class Enclosed(ABC):
 Picture = Array | Image.Image | str | os.PathLike[str] | bytes | Enclosed
 
 
+@dataclass(frozen=True)
+class CutOut(Enclosed):
+    """A picture that is known to show only the region already."""
+
+    picture: Picture
+
+    def read(self) -> Pixels:
+        return to_pixels(self.picture)
+
+    def __str__(self) -> str:
+        return str(self.picture)
+
+
 def prepare(picture: Picture | Crop, size: int, region: Area | None = None, color: Color = "rgb") -> Array:
     """uint8 RGB [size, size, 3]: the region, or all of the picture, stretched to a square."""
     return picture.pixels if isinstance(picture, Crop) else to_pixels(picture, color).crop(region, size)
+
+
+def fine_jpeg(pixels: Array) -> bytes:
+    """For holding a picture in a fifth of the memory."""
+    Image.fromarray(pixels).save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return encoded.getvalue()
 
 
 def to_image(picture: Picture, color: Color = "rgb") -> Image.Image:

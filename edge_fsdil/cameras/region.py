@@ -100,6 +100,21 @@ def corners_of(area: Area) -> Quad:
     return Quad((x, y), (x + width, y), (x + width, y + height), (x, y + height))
 
 
+def within(area: Area | None, part: Region | None) -> Area | None:
+    """A part of the straightened area, as one of the frame."""
+    if area is None or part is None:
+        return area or part
+    if isinstance(area, Region):
+        corner = area.x + part.x * area.width, area.y + part.y * area.height
+        return Region(*corner, part.width * area.width, part.height * area.height)
+    first, across, last, down = np.c_[area, np.ones(4)]
+    weights = np.linalg.solve(np.c_[across, down, first], last)  # of the perspective that straightens it
+    origin = -weights[2] * first
+    axes = np.array([weights[0] * across - origin, weights[1] * down - origin])
+    corners = origin + np.array(corners_of(part)) @ axes
+    return Quad(*map(tuple, (corners[:, :2] / corners[:, 2:]).tolist()))
+
+
 def turned_points(points: Array, degrees: int) -> Array:
     """Where [count, 2] lie once the frame is turned clockwise by that much more."""
     for _ in range(degrees % 360 // 90):

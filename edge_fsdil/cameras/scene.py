@@ -1,81 +1,131 @@
-"""Drawn pictures, which need nobody's photographs: a gate for the demo and the engines' check, and strangers."""
+"""What one camera sees, known by its landmarks, and pictures of it put back in place. Others are left alone."""
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter
 
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.cameras.frame import MOVED, TORN, Frame
+from edge_fsdil.cameras.landmarks import FEWEST_LANDMARKS, GRID, SMALLEST_SHIFT, Landmarks, mended
+from edge_fsdil.cameras.pixels import Pixels
+from edge_fsdil.cameras.region import Area
+from edge_fsdil.cameras.shift import MIDDLE, Shift, ShiftedPixels
+from edge_fsdil.core.arrays import Array, evenly
 
-STATES = ("closed", "half open", "open")
-LIGHTS = ("day", "night")
+MOST_TIED, MOST_ASSUMED = 6, 2
 
-_WIDTH, _HEIGHT = 480, 360
-_GATE_SHARES = {"closed": 1.0, "half open": 0.5, "open": 0.08}
-
-
-def gate_picture(state: str, light: str, seed: int, raining: bool = False) -> Array:
-    """uint8 RGB. The seed moves the clouds, the bushes and the camera a little."""
-    random = np.random.default_rng([seed, STATES.index(state), LIGHTS.index(light)])
-    image = Image.new("RGB", (_WIDTH, _HEIGHT))
-    draw = ImageDraw.Draw(image)
-    _draw_garden(draw, random)
-    _draw_gate(draw, _GATE_SHARES[state] + random.uniform(-0.04, 0.0))
-    left, top, right, bottom = random.integers(0, 16, 4)
-    image = image.crop((left, top, _WIDTH - right, _HEIGHT - bottom)).resize((_WIDTH, _HEIGHT))
-    if light == "night":
-        pixels = _under_infrared(
-            np.asarray(image.convert("L").filter(ImageFilter.GaussianBlur(2)), float), raining, random
-        )
-    else:
-        pixels = np.asarray(image, float) * random.uniform(0.85, 1.1) + random.normal(0, 3, (_HEIGHT, _WIDTH, 1))
-    return pixels.clip(0, 255).astype(np.uint8)
+_FURTHEST, _FURTHEST_WHOLE = 0.25, 0.4  # that the picture's middle is followed, with regions and without
+_WELL_KNOWN = 0.25  # the share of a set of landmarks that is found again
+_REFERENCES, _PROBED = 3, 6  # of a lesson's pictures; those that tell whether the rest are worth decoding
 
 
-@lru_cache(maxsize=32)
-def stranger_picture(seed: int, size: int) -> Array:
-    """A heap of polygons, few or many, grey or gaudy. To a tower it is as strange as an unrelated photograph."""
-    random = np.random.default_rng(seed)
-    image = Image.new("RGB", (size, size), tuple(random.integers(0, 256, 3).tolist()))
-    count, saturation = int(2 ** random.uniform(2, 9)), random.uniform(0, 80)
-    for _ in range(count):
-        corners = random.uniform(0, size, 2) + random.normal(0, size / count**0.4, (random.integers(3, 7), 2))
-        color = (random.uniform(0, 255) + random.normal(0, saturation, 3)).clip(0, 255).astype(int)
-        ImageDraw.Draw(image).polygon(corners.ravel().tolist(), tuple(color.tolist()))
-    return np.asarray(image.filter(ImageFilter.GaussianBlur(random.uniform(0, size / 80))))
+class Sighting(NamedTuple):
+    seen: Landmarks
+    shift: Shift | None = None  # None if the scene was not recognised
+    matched: int = 0  # of the landmarks that were found again
+    is_tied: bool = False
+    is_well_known: bool = False
+    is_torn: bool = False
 
 
-def _draw_garden(draw: ImageDraw.ImageDraw, random: np.random.Generator) -> None:
-    for y in range(170):
-        draw.line((0, y, _WIDTH, y), (110 + y // 2, 165 + y // 3, 235))
-    for x, y, size in random.integers((0, 5, 25), (_WIDTH, 80, 70), (4, 3)):
-        draw.ellipse((x - size, y, x + size, y + size // 2), (245, 247, 250))
-    draw.rectangle((0, 170, _WIDTH, _HEIGHT), (96, 150, 70))
-    for x, size, shade in random.integers((0, 18, 0), (_WIDTH, 42, 40), (16, 3)):
-        draw.ellipse((x - size, 172 - 2 * size, x + size, 180), (35 + shade, 90 + shade, 45))
-    draw.polygon([(205, 176), (275, 176), (440, _HEIGHT), (40, _HEIGHT)], (178, 170, 158))
-    for left in (0, 390):
-        draw.rectangle((left, 140, left + 90, 300), (165, 85, 62))
-        for y in range(140, 300, 16):
-            draw.line((left, y, left + 90, y), (215, 200, 185), 2)
+class Scene:
+    """There is a set of landmarks for each light, all in the camera's first position.
+
+    A set is tied to the first if an earlier one was recognised in its frame. Else its place is only assumed, as when
+    a camera switches to infrared.
+    """
+
+    def __init__(self, rotation: int = 0, regions: Sequence[Area] = ()) -> None:
+        self.rotation, self.regions = rotation, regions
+        self.tied: list[Landmarks] = []
+        self.assumed: list[Landmarks] = []
+        self.accepted = Shift()  # from which it is followed
+
+    def is_known(self) -> bool:
+        return bool(self.tied)
+
+    def is_too_far(self, shift: Shift) -> bool:
+        way = np.abs(shift.moved(MIDDLE) - self.accepted.moved(MIDDLE)).max()
+        return bool(way > (_FURTHEST if self.regions else _FURTHEST_WHOLE))
+
+    def landmarks_of(self, pixels: Pixels) -> Landmarks:
+        """Of a whole picture, which has been turned already."""
+        return Landmarks.of(self._grey(pixels), self.rotation)
+
+    def sighting(self, pixels: Pixels, last: Shift) -> Sighting:
+        grey = self._grey(pixels)
+        found = self._search(Landmarks.of(grey, self.rotation), _aspect(pixels), last)
+        if self.tied and (whole := mended(grey)) is not None:  # a seam alone is no tear: a brick wall has many
+            after = self._search(Landmarks.of(whole, self.rotation), _aspect(pixels), last)
+            return found._replace(is_torn=after.matched > 1.15 * found.matched)
+        return found
+
+    def placed(self, frame: Frame, shift: Shift, is_torn: bool) -> Frame:
+        """With the reason, if it cannot be judged."""
+        doubt = MOVED if self.is_too_far(shift) else TORN if is_torn else None
+        if shift == Shift() and not doubt:
+            return frame
+        return replace(frame, pixels=ShiftedPixels(frame.pixels, shift), shift=shift, doubt=doubt)
+
+    def steady(self, frame: Frame) -> Frame:
+        """For a picture that stands alone."""
+        if not self.is_known():
+            return frame
+        found = self.sighting(frame.pixels, Shift())
+        return self.placed(frame, found.shift or Shift(), found.is_torn)
+
+    def add(self, landmarks: Landmarks, is_tied: bool = False) -> bool:
+        """Whether there were enough. The first set stays, and of the others the oldest makes room."""
+        if len((landmarks := landmarks.outside(self.regions)).points) < FEWEST_LANDMARKS:
+            return False
+        if is_tied or not self.tied:
+            self.tied = [*self.tied[:1], *self.tied[1:][2 - MOST_TIED :], landmarks]
+        else:
+            self.assumed = [*self.assumed[1 - MOST_ASSUMED :], landmarks]
+        return True
+
+    def learn_from(self, picture_at: Callable[[int], Pixels], labels: Array) -> None:
+        """Come to know a lesson's pictures, if they are new and of one scene. Its place is the middle of theirs."""
+        seen: dict[int, Landmarks] = {}
+        for chosen in (evenly(len(labels), _PROBED), np.arange(len(labels))):
+            for at in {*chosen.tolist()} - seen.keys():
+                seen[at], aspect = self.landmarks_of(pixels := picture_at(at)), _aspect(pixels)
+            references = (seen[chosen[at]].outside(self.regions) for at in evenly(len(chosen), _REFERENCES))
+            tries = [(own, {at: own.find_in(seen[at], aspect, Shift()) for at in seen}) for own in references]
+            reference, tried = max(tries, key=lambda each: sum(map(bool, each[1].values())))
+            found = {at: each for at, each in tried.items() if each}
+            if len(found) < max(2, 0.6 * len(seen)):
+                return
+        if self.is_known() and self._search(reference, aspect, Shift()).shift is not None:
+            return
+        shifts, classes = np.array([each.shift for each in found.values()]), labels[[*found]]
+        if not self.regions and _tell_classes_apart(shifts, classes):
+            return
+        middle = Shift(*np.median(shifts, axis=0).tolist())
+        has_stayed = np.bincount(np.concatenate([each.which for each in found.values()])) > len(found) / 4
+        self.add(reference.part(np.flatnonzero(has_stayed)).moved(middle))  # and so nothing of what passed by
+
+    def _grey(self, pixels: Pixels) -> Array:
+        return pixels.turned(-self.rotation).grey(GRID)
+
+    def _search(self, seen: Landmarks, aspect: float, last: Shift) -> Sighting:
+        best = Sighting(seen)
+        for is_tied, sets in ((True, self.tied), (False, self.assumed)):
+            for own in (each.outside(self.regions) for each in sets if not best.is_well_known):
+                if (found := own.find_in(seen, aspect, last)) and (count := len(found.which)) > best.matched:
+                    best = Sighting(seen, found.shift, count, is_tied, count >= _WELL_KNOWN * len(own.points))
+            if best.matched:
+                break
+        return best
 
 
-def _draw_gate(draw: ImageDraw.ImageDraw, share: float) -> None:
-    right = 90 + round(300 * share)
-    for x in range(right, 90, -20):
-        draw.rectangle((x - 7, 150, x, 296), (40, 44, 52))
-    for y in (165, 275):
-        draw.rectangle((90, y, right, y + 9), (40, 44, 52))
+def _aspect(pixels: Pixels) -> float:
+    return pixels.size[0] / pixels.size[1]
 
 
-def _under_infrared(grey: Array, raining: bool, random: np.random.Generator) -> Array:
-    """A lamp beside the lens, a black sky, sensor noise, and streaks: of rain, or dried onto the housing."""
-    y, x = np.mgrid[:_HEIGHT, :_WIDTH]
-    lamp = np.exp(-(((x - random.uniform(150, 330)) / 210) ** 2) - ((y - 270) / 120) ** 2)
-    rain = Image.new("L", (_WIDTH, _HEIGHT))
-    for left, top, length in (random if raining else np.random.default_rng(1)).integers(
-        (0, 0, 30), (_WIDTH, _HEIGHT, 110), (45, 3)
-    ):
-        ImageDraw.Draw(rain).line((left, top, left + length // 6, top + length), 70, 3)
-    lit = 12 + (220 - grey) * lamp * 0.55 + np.asarray(rain.filter(ImageFilter.GaussianBlur(1.5)))
-    return np.repeat((lit + random.normal(0, 14, grey.shape))[..., None], 3, axis=2)
+def _tell_classes_apart(shifts: Array, labels: Array) -> bool:
+    """As where a sliding door fills the picture. One class alone cannot show that they do not."""
+    spread, classes = shifts.var(axis=0).sum(), np.unique(labels)
+    within = sum(shifts[labels == each].var(axis=0).sum() * (labels == each).mean() for each in classes)
+    return len(classes) < 2 or bool(spread > SMALLEST_SHIFT**2 and within < spread / 5)

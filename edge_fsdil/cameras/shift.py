@@ -9,6 +9,8 @@ from edge_fsdil.cameras.pixels import Box, Pixels, opencv
 from edge_fsdil.cameras.region import Area, corners_of
 from edge_fsdil.core.arrays import Array
 
+MIDDLE = np.array([0.5, 0.5])
+
 _INNER_CORNERS = np.array([(0.25, 0.25), (0.75, 0.25), (0.75, 0.75), (0.25, 0.75)])
 _LEAST_SHOWN = 0.6  # of a region
 _MARGIN = 3  # pixels, for the interpolation

@@ -9,7 +9,7 @@ import threading
 import time
 import zipfile
 import zlib
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,7 @@ VideoFile = Path | Member
 _NOT_VIDEO = ("tty", "bin", "xbin", "adf", "idf", "image2", "ico")  # FFmpeg would draw these as well
 _LEAST_JPEGS = 4  # a photograph can carry a preview, a depth map and a gain map
 _CANDIDATES, _CANDIDATE_SIZE = 128, 64  # for stills
+_LAST_FRAME_SECONDS = 1.0
 _BLOCK = 16  # FFmpeg converts this many pixels at a time
 _CONVERTING = threading.Lock()  # PyAV edits the tags of a frame while it converts it
 
@@ -68,6 +69,19 @@ def recording_frames(path: Path, rotation: int = 0, fps: float | None = None) ->
             if offset >= due:
                 due = (math.floor(offset * fps + 1e-3) + 1 - 1e-3) / fps if fps else 0.0
                 yield Frame(_upright(decoded).turned(rotation), number, time.time(), round(offset, 3))
+
+
+def frames_at(path: Path, times: Iterable[float], rotation: int) -> Iterator[Frame]:
+    """The frame that shows at each of these ascending seconds. It ends with the recording."""
+    with _open_recording(path) as stream:
+        frames = _timed_frames(stream, path)
+        shown, coming = next(frames), next(frames, None)
+        for seconds in times:
+            while coming and coming[0] <= seconds:
+                shown, coming = coming, next(frames, None)
+            if not coming and seconds > shown[0] + _LAST_FRAME_SECONDS:
+                return
+            yield Frame(_upright(shown[1]).turned(rotation), 0, 0, round(shown[0], 3))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -24,6 +24,7 @@ from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.correction import corrected
 from edge_fsdil.learning.label_set import child_of, with_classes
 from edge_fsdil.learning.shots import VIEWS, view_of
+from edge_fsdil.learning.workbench import Progress, Workbench
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import Home, UnreadableError
 from edge_fsdil.versions.version import Version
@@ -59,6 +60,9 @@ class Prediction:
     reason: str | None = None  # why it is unknown, in words
     untaught: tuple[str, ...] = ()  # the classes of which no picture was learned
 
+    def unless(self, doubt: str | None) -> "Prediction":
+        return replace(self, label=None, reason=doubt) if doubt else self
+
 
 @dataclass(frozen=True, eq=False)
 class Answer:
@@ -79,6 +83,7 @@ class Correction:
     activated: bool
     objections: list[str]  # why it is stored but not active, and what to do
     replaced: list[int]  # the versions of earlier corrections of the same picture, whose place it takes
+    reason: str | None = None  # why it is unknown now
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,7 @@ class VersionInfo:
     after: float | None = None
     objections: tuple[str, ...] = ()
     label: str | None = None  # that a correction gave
+    sender: str | None = None  # of what was merged
     pinned: bool = False
     all_shots: int = 0  # that it holds, with those of the versions that it builds on
     all_corrections: int = 0
@@ -186,6 +192,10 @@ class ClassifierStore:
                 opened = self._encoder = engine, shared_encoder(version.backbone, engine, version.graph)
         return opened[1].ready_for(version.graph)
 
+    def bench(self, version: Version, progress: Progress) -> Workbench:
+        encoder, precision = self.encoder(version), "fp32" if self.step_down_reason() else self.engine.precision
+        return Workbench(version.backbone, encoder.device_config, encoder.see, self.engine.engine, precision, progress)
+
     @property
     def is_open(self) -> bool:
         return self._encoder is not None
@@ -198,8 +208,10 @@ class ClassifierStore:
             self.home.start(self._unsaved)
         return self.home
 
-    def correct(self, crop: Crop, label: str, domain: str | None, threshold: float) -> Correction:
-        """As a version, which is active unless the guard objects."""
+    def correct(
+        self, crop: Crop, label: str, domain: str | None, threshold: float, as_shown: Callable[[Prediction], Prediction]
+    ) -> Correction:
+        """As a version, which is active unless the guard objects. `as_shown` applies its view's least confidences."""
         version, images = self.version(), np.stack([view_of(crop.pixels, view) for view in range(VIEWS)])
         version.class_index(label)
         domain = None if domain is None else clean_name(domain, "domain")
@@ -213,11 +225,13 @@ class ClassifierStore:
             objections = list(stored.origin.objections)
             active = parent if objections else home.point_at(stored)
         judged = ((each, each.head.judge(features[:1], patches[:1], threshold)) for each in (parent, active))
-        was, now = (predictions_of(*each)[0].label for each in judged)
+        was, now = (as_shown(predictions_of(*each)[0]) for each in judged)
         kept, label = {point.number for point in active.corrections}, str(stored.origin.label)
         replaced = [point.number for point in parent.corrections if point.number and point.number not in kept]
-        outcome = was, now, now == label, round(time.perf_counter() - started, 2), not objections, objections, replaced
-        return Correction(stored.number, parent.number, label, str(stored.origin.domain), *outcome)
+        outcome = was.label, now.label, now.label == label, round(time.perf_counter() - started, 2), not objections
+        return Correction(
+            stored.number, parent.number, label, str(stored.origin.domain), *outcome, objections, replaced, now.reason
+        )
 
     def name_class(self, name: str) -> None:
         refuse_reserved(name)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edge_fsdil import cameras
-from edge_fsdil.cameras.region import Quad
+from edge_fsdil.cameras.region import Quad, within
 from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.classifier.transfer import without_lone_shots
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -21,7 +21,7 @@ from edge_fsdil.engines.encoder import Runtime, runtime_of
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.selection import passing_verdict, select
 from edge_fsdil.head.head import REASONS
-from edge_fsdil.learning.shots import Framing
+from edge_fsdil.learning.framing import Framing
 from edge_fsdil.model.inputs import prompt_inputs
 from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of
 from edge_fsdil.versions.version import Version
@@ -59,6 +59,7 @@ def export_model(
     recipe = _recipe(version, format, config, (version.graph, "text") if with_text else (version.graph,))
     verdict, tensors, size = passing_verdict(recipe), _tensors(version), version.backbone.image_size
     left_out = _left_out(own, version) + ["the text tower"] * (own.backbone.has_text and not with_text)
+    left_out += ["following the camera"] * bool(framing.scene and framing.scene.is_known())
 
     sources = {name.replace(version.graph, "image"): folder_of(recipe) / name for name in verdict.files}
     sources |= {path.name: path for path in shipped("export").iterdir() if path.is_file()}
@@ -72,7 +73,8 @@ def export_model(
     shapes = {
         name: [1, *each.shape[1:]] if name in ("prompts", "gates") else each.shape for name, each in tensors.items()
     }
-    corners = framing.region if isinstance(framing.region, Quad) else None
+    area = within(framing.region, version.found_region)
+    corners = area if isinstance(area, Quad) else None
     description = {
         "format": 4,
         "version": version.number,
@@ -82,7 +84,7 @@ def export_model(
         "backbone": version.backbone.name,
         "image_size": size,
         "rotation": framing.rotation,
-        "roi": None if corners else framing.region,
+        "roi": None if corners else area,
         "corners": corners,
         "precision": recipe.choice.precision,
         "inputs": {"image": [1, size, size, 3], "thresholds": [1, 1]}

@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from edge_fsdil.cameras.pictures import Color
+from edge_fsdil.cameras.region import Region
 from edge_fsdil.classifier.classifier import ClassifierStore, answer, known_spelling
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.core.files import locked, write_atomically
@@ -23,20 +24,22 @@ from edge_fsdil.core.names import clean_name
 from edge_fsdil.engines.encoder import Runtime, reference_encoder, shared_encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.learning import label_set
-from edge_fsdil.learning.answers import answers_and_suspects
+from edge_fsdil.learning.advice import Flags, advice_for
+from edge_fsdil.learning.answers import answers_and_suspects, checked_answers
 from edge_fsdil.learning.correction import carried_corrections
+from edge_fsdil.learning.framing import Framing
 from edge_fsdil.learning.guard import NOT_FINITE
-from edge_fsdil.learning.learner import has_prompts_to_try, learn, warn_of_absent_classes
+from edge_fsdil.learning.learner import Learned, are_right, has_prompts_to_try, judged_pictures, learn, percent
 from edge_fsdil.learning.methods import METHODS, method_for
-from edge_fsdil.learning.report import Answered, Score
+from edge_fsdil.learning.regions import tighter_region, with_found_region
+from edge_fsdil.learning.report import Advice, Answered, Score
 from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Framing, PicturesByClass, Shots
-from edge_fsdil.learning.workbench import Progress, Workbench
+from edge_fsdil.learning.shots import PicturesByClass, Shots
+from edge_fsdil.learning.workbench import Progress
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import CORRECTION, DROPPING, RENAMING, Home
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 
-_FIRST_CHECKED = 6  # held-out pictures that the first version waits for
 _FIRST_COMPARED, _MOST_COMPARED = 3, 16  # shots, with FP32; the rest only if it makes a difference to the first
 _TIE = 0.1  # between two classes this close in probability, any rounding decides
 
@@ -55,6 +58,8 @@ class Lesson:
     color: Color = "rgb"  # the channel order of arrays
     new_class: str | None = None  # one that the classifier gains with this lesson
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of `pictures` that are no files, for the result
+    is_left_over: bool = False  # whether `held_out` are only the shots that were not chosen, and so may be neighbours
+    flags: Flags | None = None  # for the commands that it advises
 
     def __post_init__(self) -> None:
         Settings().changed(self.settings)
@@ -83,6 +88,8 @@ class LearnResult:
     suspects: list[Answered] = field(default_factory=list)  # those of them whose label may be wrong, the clearest first
     report: Score | None = None  # of the answers
     costs: dict[str, float] = field(default_factory=dict)  # points that each earlier domain loses, by its sums
+    found_region: Region | None = None  # the part of the view's picture that it reads
+    advice: list[Advice] = field(default_factory=list)  # the best first
 
 
 class LessonRun:
@@ -99,6 +106,7 @@ class LessonRun:
         """Refuses at once what could only fail after the training. It takes the place of an `unfinished` run."""
         self._store, self._threshold, self._started = store, threshold, time.monotonic()
         self._lesson = replace(lesson, pictures={}, held_out={})
+        self._settings = Settings().changed(lesson.settings)
         if store.home.exists():
             with store.home.changing():  # fails in a read-only home, and migrates an older one before it is read
                 pass
@@ -109,16 +117,17 @@ class LessonRun:
         if unfinished and earlier and _edits_since(store.home, earlier) is not None:
             self._base, self.start = earlier, replace(unfinished.start, classes=active.classes)
         else:
-            self.start = _untaught(store.home, active) if lesson.afresh else active
+            self.start = (
+                replace(_untaught(store.home, active), found_region=active.found_region) if lesson.afresh else active
+            )
             if lesson.new_class is not None:
                 self.start = label_set.with_classes(self.start, [lesson.new_class])
         self._method = method_for(self.start, lesson.method).name
         self._shots = Shots(self.start, lesson.pictures, framing, lesson.color)
         held_out = {name: list(own) for name, own in lesson.held_out.items()}
         self._held_out = Shots(self.start, held_out, framing, lesson.color) if any(held_out.values()) else None
-        self._checked = 0  # of the held-out pictures
         self._names = [name for each in sorted(lesson.names, key=self.start.class_index) for name in lesson.names[each]]
-        self._answers: tuple[list[Answered], list[Answered]] = [], []  # and the suspects among them
+        self._learned: dict[str | None, Learned] = {}  # by method
         self._ran: dict[str, Choice | Runtime] = {}  # by method
 
     def run(
@@ -131,22 +140,21 @@ class LessonRun:
 
         The papers' methods have no head from sums, so they have none either.
         """
-        if self._lesson.new_class is None:
-            warn_of_absent_classes(self.start, self._shots)
+        self._frame(progress)
         if on_first and self._method in (DEFAULT_METHOD, SUMS_ONLY):
-            stored, result = self._conclude(self._learn(SUMS_ONLY, progress, _FIRST_CHECKED))
+            stored, result = self._conclude(self._learn(SUMS_ONLY, progress))
             self.first = stored if result.activated else None
-            if not result.activated or not (self._needs_pytorch() or self._has_unchecked()):
-                return result
+            if not (result.activated and (self._trains_prompts() or self._is_reduced())):
+                return self._advised(result, progress)
             on_first(result)
-        return finish_elsewhere(self) if finish_elsewhere and self._needs_pytorch() else self.finish(progress)
+        return self._advised(finish_elsewhere(self) if finish_elsewhere else self.finish(progress), progress)
 
     def finish(self, progress: Progress) -> LearnResult:
         """The second phase, or the only one. Returns the result of whichever version stays."""
         if (first := self.first) is None:
             draft = self._learn(self._method, progress)
             return self._conclude(self._after_step_down(draft, progress) or draft)[1]
-        best = rechecked = self._learn(SUMS_ONLY, progress) if self._has_unchecked() else first
+        best = first
         if self._trains_prompts() and (trained := self._learn(self._method, progress)).method == self._method:
             best = trained
         best, home = self._after_step_down(best, progress) or best, self._store.home
@@ -154,36 +162,58 @@ class LessonRun:
             log.warning("%s", caution)
         with home.changing():
             edits = _edits_since(home, first)
-            if not self._is_wanted(best) and edits == [] and first.parent is not None:
-                home.point_at(home.read(first.parent))  # the other held-out pictures speak against the first version
-            elif best is not rechecked and edits is None:
+            if best is not first and edits is None:
                 log.warning("The trained prompts are not used: the active version changed while they were learned.")
-            elif best is not rechecked and edits is not None and self._is_wanted(best):
+            elif best is not first and edits is not None and self._is_wanted(best):
                 return self._result(_activate_with_edits(home, best, first, edits), True)
-            is_active = _edits_since(home, first) is not None or (edits is None and self._is_wanted(best))
-        return self._result(replace(rechecked, number=first.number), is_active)
+        return self._result(first, True)
 
     def can_be_replaced(self) -> bool:
         """Whether nothing but corrections and renamings builds on it, so that a new run can take its place."""
         return _edits_since(self._store.home, self.first or self._base) is not None
 
-    def _learn(self, method: str, progress: Progress, most_checked: int | None = None) -> Version:
-        lesson, start, engine = self._lesson, self.start, self._store.engine
-        encoder = self._store.encoder(start)
-        precision = "fp32" if self._store.step_down_reason() else engine.precision
-        bench = Workbench(start.backbone, encoder.device_config, encoder.see, engine.engine, precision, progress)
-        held_out = self._held_out and self._held_out.part(
-            evenly(len(self._held_out), most_checked or len(self._held_out))
-        )
-        domain, settings = known_spelling(start, lesson.domain), Settings().changed(lesson.settings)
-        learned = learn(start, domain, self._shots, METHODS[method], settings, bench, held_out, self._threshold)
-        self._ran |= {SUMS_ONLY: encoder.runtime, method: bench.choice or encoder.runtime}
-        self._answers = answers_and_suspects(
-            learned, self._shots, self._names.__getitem__ if self._names else self._shots.describe
-        )
-        self._checked = len(held_out or ())
+    def _frame(self, progress: Progress) -> None:
+        """Put the pictures in one place. A first lesson through this region also chooses the part that is read."""
+        self._shots.show_scene()
+        if self._is_first() and self._settings.find_region:
+            self.start, self._shots = with_found_region(
+                self.start, self._shots, self._store.bench(self.start, progress)
+            )
+        elif self._lesson.afresh and self._shots.can_be_cut_again:
+            self.start = replace(self.start, found_region=None)
+        self._shots = self._shots.cut_as(self.start.cut)
+        if self._held_out and self._lesson.is_left_over:
+            whole = self.start.cut._replace(part=None)
+            self._held_out = self._held_out.cut_as(whole).apart_from(self._shots.cut_as(whole))
+        self._held_out = self._held_out and self._held_out.cut_as(self.start.cut)
+
+    def _is_first(self) -> bool:
+        framing, taught = self._shots.framing, {lesson.domain for lesson in self.start.lessons}
+        return taught <= {*self.start.stale_domains(framing.watched, framing.known_rotation)}
+
+    def _learn(self, method: str, progress: Progress) -> Version:
+        lesson, start, base, held_out = self._lesson, self.start, self._base, self._held_out
+        bench, domain = self._store.bench(self.start, progress), known_spelling(start, lesson.domain)
+        learned = learn(start, domain, self._shots, METHODS[method], self._settings, bench, held_out, self._threshold)
+        origin, runtime = learned.draft.origin, self._store.encoder(start).runtime
+        self._ran |= {SUMS_ONLY: runtime, method: bench.choice or runtime}
+        self._learned[origin.method], before = learned, origin.before
+        is_other_start = (lesson.afresh or start.cut != base.cut) and not base.head.linear.is_empty
+        if held_out and is_other_start and held_out.can_be_cut_again:  # "before" is what its owner had
+            before = percent(are_right(judged_pictures(base, held_out, bench, self._threshold), held_out))
         action = "start afresh" if lesson.afresh else "learn" if lesson.new_class is None else "add class"
-        return replace(learned.draft, origin=msgspec.structs.replace(learned.draft.origin, action=action))
+        return replace(learned.draft, origin=msgspec.structs.replace(origin, action=action, before=before))
+
+    def _advised(self, result: LearnResult, progress: Progress) -> LearnResult:
+        """By the pictures that were given to check with, or else by its own shots."""
+        if not result.activated:
+            return result
+        version, score = self._store.home.read(result.version), result.report
+        if self._held_out and (checked := self._learned[result.method].checked):
+            score = Score.of(checked_answers(checked, self._held_out, version.class_names), version.class_names)
+        may_gain = score and score.mistakes and self._settings.find_region and not self._is_first()
+        tighter = tighter_region(self.start, self._shots, self._store.bench(self.start, progress)) if may_gain else None
+        return replace(result, advice=advice_for(version, result.domain, score, tighter, self._lesson.flags or Flags()))
 
     def _after_step_down(self, draft: Version, progress: Progress) -> Version | None:
         """If FP32 labels the shots otherwise, the classifier runs in FP32 from now on, and learns the lesson in it."""
@@ -245,16 +275,11 @@ class LessonRun:
     def _is_reduced(self) -> bool:
         return self._store.encoder(self.start).runtime.precision != "fp32"
 
-    def _needs_pytorch(self) -> bool:
-        return self.first is None or self._trains_prompts() or self._is_reduced()
-
-    def _has_unchecked(self) -> bool:
-        return self._checked < len(self._held_out or ())
-
     def _result(self, stored: Version, activated: bool) -> LearnResult:
         origin = stored.origin
         assert origin.domain and origin.method
-        ran, (answers, suspects) = self._ran[origin.method], self._answers
+        ran, name_of = self._ran[origin.method], self._names.__getitem__ if self._names else self._shots.describe
+        answers, suspects = answers_and_suspects(self._learned[origin.method], self._shots, name_of)
         return LearnResult(
             *(stored.number, origin.domain, origin.method, stored.backbone.name, ran.engine, ran.precision, ran.device),
             images=len(self._shots),
@@ -262,7 +287,7 @@ class LessonRun:
             activated=activated,
             before=origin.before,
             after=origin.after,
-            checked_images=self._checked,
+            checked_images=len(self._held_out or ()),
             objections=list(origin.objections),
             swapped=[list(pair) for pair in origin.swapped],
             cautions=list(origin.cautions),
@@ -270,6 +295,7 @@ class LessonRun:
             suspects=suspects,
             costs=origin.costs,
             report=Score.of(answers, self.start.class_names, stored.number) if answers else None,
+            found_region=stored.found_region,
         )
 
 

@@ -1,7 +1,7 @@
 """A version outside its home, as one file for backups, merges and fleets."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class Merged:
     classes: list[str]
     objections: list[str]  # why it is stored but not active
     costs: dict[str, float]  # points of accuracy that each domain of any of them loses, by its sums
+    before: float | None = None  # percent, on the pictures that it was checked with
+    after: float | None = None
 
 
 def without_lone_shots(version: Version) -> Version:
@@ -71,14 +73,16 @@ def save_version(version: Version, path: Path, with_backbone: bool) -> None:
     write_atomically(path, version_file.encode_version(version, weights))
 
 
-def load_version(home: Home, path: Path, action: str = "load") -> Version:
+def load_version(home: Home, path: Path, action: str = "load", sender: str | None = None) -> Version:
     """Add the file's version to the home and activate it; `rollback` undoes that."""
     version, current = _read_checked(path), _current(home)
     if current is not None:
         _require_same_job(current, version)
     _bring_backbone(version, path, may_download=current is None)
 
-    origin = msgspec.structs.replace(version.origin, action=action, objections=(), created=Origin(action).created)
+    origin = msgspec.structs.replace(
+        version.origin, action=action, objections=(), created=Origin(action).created, sender=sender
+    )
     draft = replace(version, origin=origin, parent=None)
     if not home.exists():
         return home.start(draft)
@@ -87,11 +91,21 @@ def load_version(home: Home, path: Path, action: str = "load") -> Version:
         return home.point_at(home.store(replace(draft, parent=current.number if current else None, corrections=points)))
 
 
-def merge_versions(home: Home, paths: Sequence[Path], declined: Collection[int] | None = None) -> Merged:
-    """Add what the files learned to the home, which may be empty. A fleet's offer comes with the lessons `declined`."""
+def merge_versions(
+    home: Home,
+    paths: Sequence[Path],
+    declined: Collection[int] | None = None,
+    sender: str | None = None,
+    check: Callable[[Version, Version], Version] | None = None,
+) -> Merged:
+    """Add what the files learned to the home, which may be empty. A fleet's offer comes with the lessons `declined`.
+
+    `check` gets the active version and the draft, and returns the draft with its findings.
+    """
     if not paths:
         raise EdgeFsdilError("There is no file to merge.", "Name one or more from `edge-fsdil save`.")
     action, others = "merge" if declined is None else "adopt", [_read_checked(path) for path in paths]
+    sender = sender or ", ".join(path.name for path in paths)
 
     def draft_for(own: Version) -> Version | None:
         for other in others:
@@ -100,11 +114,14 @@ def merge_versions(home: Home, paths: Sequence[Path], declined: Collection[int] 
 
     if (before := _current(home)) is None:
         draft_for(others[0])  # what is refused leaves the home as it was
-        load_version(home, paths[0], action)
+        load_version(home, paths[0], action, sender)
     with home.changing():
         stored = own = home.active()
         if draft := draft_for(own):
-            stored = home.store(replace(draft, origin=msgspec.structs.replace(draft.origin, action=action)))
+            draft = check(own, draft) if check else draft
+            stored = home.store(
+                replace(draft, origin=msgspec.structs.replace(draft.origin, action=action, sender=sender))
+            )
         objections = list(draft.origin.objections) if draft else []
         if draft and not objections:
             home.point_at(stored)
@@ -119,6 +136,8 @@ def merge_versions(home: Home, paths: Sequence[Path], declined: Collection[int] 
         classes=stored.class_names[len(was.classes) :],
         objections=objections,
         costs=draft.origin.costs if draft else {},
+        before=draft.origin.before if draft else None,
+        after=draft.origin.after if draft else None,
     )
 
 

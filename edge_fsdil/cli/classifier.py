@@ -57,6 +57,8 @@ def show_status(found: Status, as_json: bool, with_view: bool = True) -> None:
     if with_view:
         say(f"Camera    {found.camera or 'not set'}")
         say(f"Region    {parse_area(found.roi) if found.roi else 'the whole frame'}")
+    if found.found_region:
+        say(f"Reads     the part {parse_area(found.found_region)} of the region, which a lesson found")
     say(f"Home      {found.home}")
     if found.stale_domains:
         say(f"The region has changed, so teach {quoted(found.stale_domains)} again.")
@@ -78,8 +80,9 @@ def set_region(
 
 def show_region(which: Which, view: View = None) -> None:
     """Show the region."""
-    region = which.open(view).require_view().region
-    report({"roi": region}, which.as_json, str(region or "The whole frame."))
+    region, part = (classifier := which.open(view)).require_view().region, classifier.store.version().found_region
+    words = str(region or "The whole frame.") + f" Of that, it reads the part {part}." * bool(part)
+    report({"roi": region} | ({"found_region": part} if part else {}), which.as_json, words)
 
 
 def clear_region(which: Which, view: View = None) -> None:
@@ -101,6 +104,17 @@ def remove_class(which: Which, name: ClassName) -> None:
 def rename_class(which: Which, old: ClassName, new: Annotated[str, Argument(help="Its new name.")]) -> None:
     """Rename a class. No answer changes but for the name."""
     _show_classes(which.open().rename_class(old, new), which.as_json)
+
+
+def threshold_of_class(
+    which: Which,
+    name: ClassName,
+    least: Annotated[float, Argument(min=0, max=1, help="From 0, which is none, to 1.")],
+    view: View = None,
+) -> None:
+    """Set a class's least confidence, below which it reads unknown, for one view or all."""
+    which.open(view).set_least_confidence(name, least)
+    report({"label": name, "least_confidence": least}, which.as_json, f"It says {name!r} only when {least:.0%} sure.")
 
 
 def _show_classes(found: Status, as_json: bool) -> None:

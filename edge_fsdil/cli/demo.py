@@ -6,11 +6,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from edge_fsdil import Classifier, LearnResult
-from edge_fsdil.cameras.pictures import Crop, prepare
-from edge_fsdil.cameras.scene import LIGHTS, STATES, gate_picture
+from edge_fsdil.cameras.drawn import LIGHTS, STATES, gate_picture
+from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.cli import options
 from edge_fsdil.cli.guided import preview
 from edge_fsdil.cli.output import emit, note, progress_bar, say
+from edge_fsdil.core.arrays import Array
 
 _SHOTS, _TEST_PICTURES = 4, 6
 
@@ -32,8 +33,7 @@ def demo(
         teacher = Classifier.create(Path(scratch, "home"), STATES, **flags)
         watcher = Classifier(teacher.home, **flags)  # stays open throughout, as `infer` does
         tell(f"Running {watcher.runtime}.")
-        size = watcher.runtime.image_size
-        unseen = {light: _pictures(light, range(1000, 1000 + _TEST_PICTURES), size) for light in LIGHTS}
+        unseen = {light: _pictures(light, range(1000, 1000 + _TEST_PICTURES)) for light in LIGHTS}
 
         def tell_first(first: LearnResult) -> None:
             tell(f"   Version {first.version} answers after {first.seconds:.1f} s. Checking it further.")
@@ -50,8 +50,8 @@ def demo(
         for number, (light, story) in enumerate([("day", "By day"), ("night", "Night falls, and")], 1):
             command = f"learn --domain {light} --shots {_SHOTS}"
             tell(f"{number}. {story} its owner shows it {_SHOTS} pictures of each state: {command}")
-            lesson = _pictures(light, range(_SHOTS), size)
-            preview([pictures[0] for pictures in lesson.values()])
+            lesson = _pictures(light, range(_SHOTS))
+            preview([Crop(pictures[0]) for pictures in lesson.values()])
             with progress_bar() as progress:
                 result = teacher.learn(light, lesson, progress=progress, on_first=tell_first, epochs=epochs)
             tell(f"   Done in {result.seconds:.0f} s. {' '.join(result.objections)}")
@@ -69,5 +69,5 @@ def demo(
             emit(asdict(watcher.runtime) | {"simulated": True, "steps": steps})
 
 
-def _pictures(light: str, seeds: range, size: int) -> dict[str, list[Crop]]:
-    return {state: [Crop(prepare(gate_picture(state, light, seed), size)) for seed in seeds] for state in STATES}
+def _pictures(light: str, seeds: range) -> dict[str, list[Array]]:
+    return {state: [gate_picture(state, light, seed) for seed in seeds] for state in STATES}

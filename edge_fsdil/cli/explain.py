@@ -33,7 +33,9 @@ def explain(
     found = classifier.explain(picture)
     note(f"Running {classifier.runtime}.")
     if out:
-        drawn = found.drawn(classifier.framing.crop(picture, PANEL_SIZE).pixels)
+        drawn = found.drawn(
+            classifier.framing.crop(picture, classifier.store.version().cut._replace(size=PANEL_SIZE)).pixels
+        )
         drawn.save(encoded := io.BytesIO(), _FORMATS[out.suffix.lower()])
         write_atomically(out, encoded.getvalue())
     answer = found.prediction

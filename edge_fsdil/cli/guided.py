@@ -17,30 +17,33 @@ from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.cli.output import console, note
 from edge_fsdil.core.limits import MAX_CAMERA_SHOTS
 from edge_fsdil.core.names import quoted
-from edge_fsdil.site.shots import Capture, open_camera, take_shots
+from edge_fsdil.site.shots import open_camera, take_shots
 
 DEFAULT_SHOTS = 4
 _PREVIEW_COLUMNS = 24
 
 
-def capture(classifier: Classifier, names: list[str], count: int | None, countdown: float | None) -> dict[str, Capture]:
+def capture(
+    classifier: Classifier, names: list[str], count: int | None, countdown: float | None
+) -> dict[str, list[Crop]]:
     """Shots of each class that is not skipped, all through the view's region as it is in the end."""
     count = count or DEFAULT_SHOTS
     if count > MAX_CAMERA_SHOTS:
         raise EdgeFsdilError(
             f"A camera gives at most {MAX_CAMERA_SHOTS} shots per class.", "Ask for fewer, or use --from DIR."
         )
-    taken: dict[str, Capture] = {}
-    waiting, size = list(names), classifier.store.version().backbone.image_size
+    taken: dict[str, list[Crop]] = {}
+    waiting, cut = list(names), classifier.store.version().cut
     with closing(open_camera(classifier.site, classifier.require_view().camera)) as source:
         while waiting:
             name = waiting.pop(0)
             if _is_ready(name, countdown):
-                taken[name] = take_shots(source, count, partial(classifier.require_view().crop, size=size))
-                note(f"Took {len(taken[name].to_learn)} shots of {name!r}.")
-                preview(taken[name].to_learn)
-            region = classifier.require_view().region
-            if stale := [name for name, shots in taken.items() if shots.to_learn[0].region != region]:
+                with_detail = classifier.site.setup().is_only_view(view := classifier.require_view())
+                taken[name] = take_shots(source, count, partial(view.shot, cut=cut, with_detail=with_detail))
+                note(f"Took {len(taken[name])} shots of {name!r}.")
+                preview(taken[name])
+            region = classifier.require_view().taught_region
+            if stale := [name for name, shots in taken.items() if shots[0].region != region]:
                 note(f"Warning: the region has changed, so the shots of {quoted(stale)} are dropped and taken again.")
                 taken = {name: shots for name, shots in taken.items() if name not in stale}
                 waiting += stale

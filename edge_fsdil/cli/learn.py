@@ -1,5 +1,6 @@
 """The commands that start or teach a classifier: init, learn, classes add, correct and merge."""
 
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.classifier.transfer import merge_versions
 from edge_fsdil.cli import guided, options
 from edge_fsdil.cli.classifier import ClassName, show_status
-from edge_fsdil.cli.output import emit, note, progress_bar, report, say
+from edge_fsdil.cli.output import emit, note, progress_bar, report, say, show_advice
 from edge_fsdil.core.names import clean_class_names, name_key, quoted
 from edge_fsdil.learning.guard import costs_in_words
 from edge_fsdil.learning.methods import method_for
@@ -25,9 +26,11 @@ from edge_fsdil.learning.shots import choose_shots
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, SMALL_BACKBONE
 from edge_fsdil.site.api import framing_of
 from edge_fsdil.site.config import choose_name
+from edge_fsdil.site.flags import flags_of
 from edge_fsdil.site.folder import SiteFolder
+from edge_fsdil.site.labelled import crop_views, labelled_views
 from edge_fsdil.site.priority import behind_inference
-from edge_fsdil.site.shots import crop_views, labelled_views, open_camera, remember_camera, require_real_picture
+from edge_fsdil.site.shots import open_camera, remember_camera, require_real_picture
 from edge_fsdil.versions.store import Home
 
 NOT_ACTIVATED = 3
@@ -159,12 +162,9 @@ def learn(
     source: Source,
     engines: options.Engines,
     domain: Annotated[str, Option(help="A name for these conditions, such as night.")],
-    labels: Annotated[
-        Path | None,
-        Option(help="A CSV table of frame, view and label, for frames in --from or in Frigate's recordings."),
-    ] = None,
+    labels: options.Labels = None,
     only: Annotated[str | None, Option(help="Only these classes, separated by commas.")] = None,
-    check: Annotated[Path | None, Option(help="Labelled pictures for the accuracy before and after.")] = None,
+    check: options.Check = None,
     afresh: Annotated[
         bool, Option("--afresh", help="Forget the earlier lessons, and keep the classes. `rollback` undoes it.")
     ] = False,
@@ -184,19 +184,23 @@ def learn(
         return classifier
 
     def from_table(table: Path) -> Iterator[tuple[Classifier, Lesson]]:
-        options.at_most_one(view=source.view, labels=labels)
         site, given = source.find(**engines.flags)
         has_recordings = any(camera.address.scheme == "frigate" for camera in site.setup().cameras.values())
         if not (learning.folder or has_recordings) or check is not None:
-            raise BadParameter("--labels needs --from FRAMES, and takes no --check: --shots leaves rows to check on.")
-        by_classifier = labelled_views(site.setup(), table, learning.folder, source.camera)
+            raise BadParameter(
+                "--labels needs --from FRAMES or VIDEO, and takes no --check: `score --labels` checks it."
+            )
+        by_classifier = labelled_views(site.setup(), table, learning.folder, source.camera, source.view)
         for name in [choose_name(given, by_classifier, "classifier")] if given else by_classifier:
             classifier = opened(site, name, None, sorted(by_classifier[name], key=name_key))
-            parts, size = learning.choose(by_classifier[name], wanted), classifier.status().image_size
-            crops = crop_views((each for part in parts for own in part.values() for each in own), size)
-            pictures, spare = ({label: [crops[each] for each in own] for label, own in part.items()} for part in parts)
-            names = {label: [f"{each.file}, view {each.view.name}" for each in own] for label, own in parts[0].items()}
-            yield classifier, replace(lesson, pictures=pictures, held_out=spare, names=names)
+            chosen, spare = learning.choose(by_classifier[name], wanted)  # the rest are the shots' neighbours
+            crops = crop_views(site.setup(), itertools.chain(*chosen.values()), classifier.store.version().cut)
+            pictures = {label: [crops[each] for each in own] for label, own in chosen.items()}
+            names = {
+                label: [f"{each.frame_name}, view {each.view.name}" for each in own] for label, own in chosen.items()
+            }
+            flags = flags_of(site, name, source.view, learning.folder, table)._replace(has_more=bool(spare))
+            yield classifier, replace(lesson, pictures=pictures, names=names, flags=flags)
 
     def through_view() -> Iterator[tuple[Classifier, Lesson]]:
         site, name, view = source.locate(engines)
@@ -220,10 +224,9 @@ def learn(
                 version.class_index(each)
         if learning.folder is None:
             shown = list(dict.fromkeys(version.class_names[version.class_index(each)] for each in wanted))
-            taken = guided.capture(classifier, shown or version.class_names, learning.shots, learning.countdown)
-            pictures = {label: own.to_learn for label, own in taken.items()}
-            held_out = held_out or {label: own.held_out for label, own in taken.items()}
-        yield classifier, replace(lesson, pictures=pictures, held_out=held_out)
+            pictures = guided.capture(classifier, shown or version.class_names, learning.shots, learning.countdown)
+        flags, is_left_over = classifier.flags(learning.folder)._replace(has_more=bool(spare)), not (checks or split)
+        yield classifier, replace(lesson, pictures=pictures, held_out=held_out, is_left_over=is_left_over, flags=flags)
 
     with behind_inference():
         results = [_teach(*each, source, untaught) for each in list(from_table(labels) if labels else through_view())]
@@ -248,8 +251,7 @@ def add_class(
     )
     with behind_inference():
         if learning.folder is None:
-            taken = guided.capture(classifier, [name], learning.shots, learning.countdown)
-            pictures: dict[str, list[Any]] = {label: own.to_learn for label, own in taken.items()}
+            pictures: dict[str, list[Any]] = guided.capture(classifier, [name], learning.shots, learning.countdown)
         else:
             found = read_class(learning.folder, name, version.class_names, classifier.framing.unturned_region)
             pictures = learning.choose({name: found})[0]
@@ -270,13 +272,18 @@ def correct(
     options.at_most_one(path=path, camera=source.camera)
     site, name, view = source.locate(engines)
     version = (classifier := Classifier(site, classifier=name, view=view)).store.version()
-    version.class_index(label)
+    # One picture of a fault is too little for a lesson, which would cost a classifier of what is normal dearly.
+    is_new = version.knows_only_normal and name_key(label) not in map(name_key, version.class_names)
+    if not is_new:
+        version.class_index(label)
     if path is None:
         with closing(open_camera(site, classifier.require_view().camera)) as camera:
             require_real_picture(frame := camera.fresh_frame(), camera.address)
-    done = classifier.correct(
-        path or classifier.require_view().crop(frame, version.backbone.image_size), label, domain=domain
-    )
+    crop = classifier.framing.crop(path, version.cut) if path else classifier.require_view().shot(frame, version.cut)
+    if is_new:
+        classifier.name_class(label)
+        note(f"Added the class {label!r}, which only its corrected pictures will read as.")
+    done = classifier.correct(crop, label, domain=domain)
     if not done.activated:
         anyway = f"To use it anyway: `{source.rollback_command(classifier, str(done.version))}`."
         report(done, source.as_json, f"Refused: {' '.join(done.objections)} {anyway}")
@@ -284,17 +291,25 @@ def correct(
     was, now = ("unknown" if each is None else repr(each) for each in (done.was, done.now))
     outcome = f"It read {now} already." if was == now else f"It read {was}, and now reads {now}."
     if not done.fixed:
-        outcome = f"It still reads {now}; a lesson with a few shots of each class would help."
+        outcome = f"It still reads {now}{f' ({done.reason})' * bool(done.reason)}."
     outcome += "".join(f" It takes the place of the correction in version {number}." for number in done.replaced)
-    undo = f"Version {done.version} is active. `{source.rollback_command(classifier)}` undoes it."
-    report(done, source.as_json, f"Corrected the picture to {done.label!r} in {done.domain!r}. {outcome} {undo}")
+    deed = "Corrected the picture to" if done.fixed else "Noted the picture as"
+    back = source.rollback_command(classifier, *[str(version.number)] * is_new)
+    undo = f"Version {done.version} is active. `{back}` undoes it."
+    report(done, source.as_json, f"{deed} {done.label!r} in {done.domain!r}. {outcome} {undo}")
 
 
-def merge(which: options.Which, files: Annotated[list[Path], Argument(help="Files from `save`.")]) -> None:
+def merge(
+    which: options.Which,
+    files: Annotated[list[Path], Argument(help="Files from `save`.")],
+    check: options.Check = None,
+    view: options.View = None,
+) -> None:
     """Add what other devices learned to this classifier, as a new version. What they share counts once."""
     site, given = which.find()
-    name, home = site.choose_classifier(given, None)
-    done, classifier = merge_versions(Home(home), files), Classifier(site, classifier=name)
+    name, home = site.choose_classifier(given, view)
+    done = which.open(view).merge(*files, check=check) if check else merge_versions(Home(home), files)
+    classifier = Classifier(site, classifier=name)
     gains = [f"shots: {done.shots}", *[f"corrections: {done.corrections}"] * bool(done.corrections)]
     gains += [f"{word}: {quoted(own)}" for word, own in (("domains", done.domains), ("classes", done.classes)) if own]
     undo, anyway = which.rollback_command(classifier), which.rollback_command(classifier, str(done.version))
@@ -303,6 +318,10 @@ def merge(which: options.Which, files: Annotated[list[Path], Argument(help="File
     elif done.changed:
         words = f"Version {done.version} is active. New {'; '.join(gains)}. `{undo}` undoes it."
         words += f" {costs_in_words(done.costs)}" if done.costs else ""
+        if done.after is None:
+            words += " Sums can miss a loss: `merge --check DIR` measures it on your pictures."
+        else:
+            words += f" On the pictures of {check}: {done.before:.1f}% before, {done.after:.1f}% after."
     else:
         words = f"Version {done.version} holds all of that already, so nothing was changed."
     report(done, which.as_json, words)
@@ -317,7 +336,8 @@ def _only(pictures: Mapping[str, Item], names: Iterable[str]) -> dict[str, Item]
 
 def _tell_of_own_shots(result: LearnResult, tell: Callable[[str], None]) -> None:
     if result.report:
-        tell(f"It gets {result.report.right} of {result.report.images} of its own shots right when each is left out.")
+        right, shots = result.report.right, result.report.images
+        tell(f"It gets {right} of {shots} of its own shots right when each is left out, which is no accuracy.")
     for shot in result.suspects[:_MOST_SUSPECTS]:
         sureness = max(shot.probabilities.values())
         tell(f"Check {shot.name}: it is labelled {shot.label!r}, and looks like {shot.answer!r} ({sureness:.0%}).")
@@ -335,6 +355,7 @@ def _teach(
     def tell_first(first: LearnResult) -> None:
         note(f"Version {first.version}, from the lesson's sums, is active already. Checking it further.")
 
+    found_before = classifier.store.version().found_region
     if not classifier.site.setup().is_lone:
         note(f"Teaching the classifier {classifier.name!r}.")
     try:
@@ -348,10 +369,12 @@ def _teach(
         f"Learned {result.domain!r} from {result.images} pictures in {result.seconds:.1f} s: "
         f"{result.method}, {result.backbone}, {result.engine} {result.precision} on {result.device}."
     )
+    if result.found_region and result.found_region != found_before:
+        tell(f"It reads only the part {result.found_region} of the picture, which tells the classes apart better.")
+        shown = [own[0] for own in map(list, lesson.pictures.values()) if own] if sys.stderr.isatty() else []
+        guided.preview([*classifier.framing.crops(shown, classifier.store.home.read(result.version).cut)])
     if result.after is None and not untaught:
-        tell(
-            "There were no held-out pictures, so there is no accuracy before and after. `learn --check DIR` gives some."
-        )
+        tell("There is no accuracy before and after, since that takes pictures from another time: `learn --check DIR`.")
     elif result.after is not None:
         before = "nothing learned" if result.before is None else f"{result.before:.1f}%"
         tell(
@@ -370,6 +393,7 @@ def _teach(
     else:
         anyway = source.rollback_command(classifier, str(result.version))
         tell(f"Version {result.version} is stored but not active. Learn again, or use it anyway: `{anyway}`.")
+    show_advice(result.advice, tell)
     if source.as_json:
         emit(asdict(result) | {"classifier": classifier.name})
     return result.activated

@@ -30,7 +30,7 @@ _COMMANDS: dict[typer.Typer, list[Any]] = {
         *(measure.evaluate, measure.bench, doctor.doctor),
     ],
     roi: [classifier.set_region, classifier.show_region, classifier.clear_region],
-    classes: [learn.add_class, classifier.remove_class, classifier.rename_class],
+    classes: [learn.add_class, classifier.remove_class, classifier.rename_class, classifier.threshold_of_class],
 }
 for group, commands in _COMMANDS.items():
     for command in commands:

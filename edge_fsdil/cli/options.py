@@ -64,6 +64,13 @@ ImageSize = Annotated[
     int | None, Option("--image-size", help="The engine's input in pixels. Default: what suits the backbone.")
 ]
 From = Annotated[Path | None, Option("--from", help="A folder or zip with one folder of pictures or videos per class.")]
+Labels = Annotated[
+    Path | None,
+    Option(
+        help="A CSV table: of frame, view and label for whole frames in --from, or of start, end and label for a video."
+    ),
+]
+Check = Annotated[Path | None, Option(help="Labelled pictures for the accuracy before and after.")]
 Epochs = Annotated[int | None, Option("--epochs", min=1, help="Default: 6, or VPrompt's own.")]
 Fleet = Annotated[str | None, Option("--fleet", help="The group of devices that share versions through the broker.")]
 Set = Annotated[

@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 from edge_fsdil.core.names import printable
+from edge_fsdil.learning.report import Advice
 from edge_fsdil.learning.workbench import Progress
 
 _MOST_FOLDED = 500  # rows; fitting a table to the terminal takes a millisecond for each
@@ -139,3 +140,12 @@ def queued_output() -> Iterator[Callable[[str], object]]:
             yield lambda line: results.handle(logging.makeLogRecord({"msg": line, "levelno": logging.INFO}))
         finally:
             log.handlers = before
+
+
+def show_advice(advice: Sequence[Advice], tell: Callable[[str], None] = say) -> None:
+    if advice:
+        tell("")
+        tell("What to do next, the best first:")
+    for number, step in enumerate(advice, 1):
+        tell(f"{number}. {step.text}")
+        tell(f"   {step.command}")

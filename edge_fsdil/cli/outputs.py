@@ -11,7 +11,7 @@ from typer import Argument, Option
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.cli import options
 from edge_fsdil.cli.output import emit, note, report, say, table
-from edge_fsdil.core.names import find_name
+from edge_fsdil.core.names import find_name, quoted
 from edge_fsdil.outputs.history import Event, EventLog, parse_since
 from edge_fsdil.outputs.spreadsheet import local_time
 from edge_fsdil.outputs.totals import StateTotal, Step, totals_as_csv
@@ -56,6 +56,7 @@ def events(
 def publish(which: options.Which, broker: options.BrokerFlags, fleet: options.Fleet = None) -> None:
     """Offer each classifier's active version, or the named one's, to a fleet. `serve --adopt` adds it to its own."""
     from edge_fsdil.outputs import fleet as fleets
+    from edge_fsdil.outputs.device import Device
 
     site = which.open_site(fleet=fleet, **vars(broker))
     config, homes = site.setup().config, site.homes()
@@ -63,10 +64,22 @@ def publish(which: options.Which, broker: options.BrokerFlags, fleet: options.Fl
         raise EdgeFsdilError("There is no broker or no fleet to publish to.", "Give --mqtt URL and --fleet NAME.")
     if not (started := [name for name in homes if Home(homes[name]).exists()]):
         raise EdgeFsdilError("This site has no classifier to publish yet.", "Teach one first.")
-    for name in [site.choose_classifier(which.classifier)[0]] if which.classifier else started:
-        number = fleets.publish(config, its_fleet := fleets.fleet_of(config.fleet, name), homes[name])
-        result = {"version": number, "fleet": its_fleet, "classifier": name}
-        report(result, which.as_json, f"Published version {number} to the fleet {its_fleet!r}.")
+    taught, failed = [name for name in started if Home(homes[name]).active().lessons] or started, False
+    for name in [site.choose_classifier(which.classifier)[0]] if which.classifier else taught:
+        its_fleet = fleets.fleet_of(config.fleet, name)
+        try:
+            done = fleets.publish(config, its_fleet, homes[name], Device.of(config, site.path).name)
+        except EdgeFsdilError as error:  # the site's other classifiers have fleets of their own
+            note(f"Error: {error}")
+            failed = True
+            continue
+        words = [f"Offered version {done.version} to the fleet {its_fleet!r}."]
+        words += [f"Taken by {quoted(done.taken_by)}."] * bool(done.taken_by)
+        words += [f"Refused by {device!r}: {reason}" for device, reason in done.refused_by.items()]
+        words += [f"No answer yet from {quoted(done.no_answer)}."] * bool(done.no_answer)
+        report(vars(done) | {"fleet": its_fleet, "classifier": name}, which.as_json, " ".join(words))
+    if failed:
+        sys.exit(1)
 
 
 def retire(

@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from typer import BadParameter, Option
 
 from edge_fsdil import Classifier, Score
-from edge_fsdil.cli.options import Engines, From, View, Which, at_most_one
-from edge_fsdil.cli.output import emit, note, progress_bar, say, table, table_width
+from edge_fsdil.cli.options import Engines, From, Labels, View, Which, at_most_one
+from edge_fsdil.cli.output import emit, note, progress_bar, say, show_advice, table, table_width
 from edge_fsdil.core.files import make_private_folder, write_atomically
 from edge_fsdil.learning.report import THRESHOLDS, Answered, Cost, Tally, worst
 from edge_fsdil.outputs.spreadsheet import as_csv
@@ -25,9 +25,7 @@ def score(
     which: Which,
     engines: Engines,
     folder: From = None,
-    labels: Annotated[
-        Path | None, Option(help="A CSV table of frame, view and label, for whole frames in --from.")
-    ] = None,
+    labels: Labels = None,
     view: View = None,
     camera: Annotated[str | None, Option(help="With --labels: only this camera's views.")] = None,
     as_spreadsheet: Annotated[bool, Option("--csv", help="Print CSV for a spreadsheet.")] = False,
@@ -84,6 +82,7 @@ def _show(found: Score, title: str) -> None:
     if len(found.classes) > 1:
         _show_thresholds(found)
     _show_mistakes(found)
+    show_advice(found.advice)
 
 
 def _show_confusion(found: Score) -> None:

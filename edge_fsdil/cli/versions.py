@@ -35,7 +35,7 @@ def history(
     rows = (
         [
             *("*" * info.active, info.version, info.parent, info.created),
-            f"correct to {info.label!r}" if info.label else info.action,
+            f"correct to {info.label!r}" if info.label else " from ".join(filter(None, (info.action, info.sender))),
             *(info.domain, info.method, info.images or None, info.before, info.after),
             " ".join(["damaged"] * info.damaged + ["pinned"] * info.pinned + list(info.objections)),
         ]

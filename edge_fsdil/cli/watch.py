@@ -15,15 +15,19 @@ from typer import Argument, BadParameter, Option
 
 from edge_fsdil import EdgeFsdilError, Reading
 from edge_fsdil.cameras.address import CameraAddress
+from edge_fsdil.cameras.playback import listed_files
+from edge_fsdil.cameras.video import is_video
 from edge_fsdil.cli import options
 from edge_fsdil.cli.output import emit, note, queued_output, say
 from edge_fsdil.core.names import quoted
+from edge_fsdil.outputs.spreadsheet import as_csv
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.frame_loop import FrameLoop
 from edge_fsdil.site.meters import Meters, MeterState
-from edge_fsdil.site.states import Row, StateTable, only_changes
+from edge_fsdil.site.states import Lasted, Row, StateTable, lasted_states, only_changes
 
 _REPEAT_SECONDS = 1.0  # without --json, a lone view's unchanged reading is printed this seldom
+_TABLE_FPS = 10  # looks for each second of a video whose camera sets no `fps`
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +59,9 @@ class Serving(options.BrokerFlags):
     ] = None
     port: Annotated[int | None, Option(min=0, max=65535, help="Default: 8321.")] = None
     token: Annotated[str | None, Option(help="Other users can see flags; EDGE_FSDIL_TOKEN is safer.")] = None
-    unsure_frames: Annotated[int | None, Option(min=0, help="Keep this many doubtful frames in memory.")] = None
+    unsure_frames: Annotated[int | None, Option(min=0, help="Doubtful frames of a view to ask about. Default: 8.")] = (
+        None
+    )
 
 
 def infer(
@@ -66,10 +72,14 @@ def infer(
     ] = None,
     frames: Annotated[int | None, Option(min=1, help="Stop after this many of each camera.")] = None,
     changes: Annotated[bool, Option("--changes", help="Print a view only when its state changes.")] = False,
+    as_spreadsheet: Annotated[bool, Option("--csv", help="Print a video's states, with their times, as CSV.")] = False,
 ) -> None:
     """Classify files or live cameras, following each new version as it becomes active."""
     if paths and watching.camera is not None and SiteFolder(where.folder, {}, needs_view=True).setup().is_lone:
         raise BadParameter("Give paths or --camera, not both.")
+    options.at_most_one(csv=as_spreadsheet or None, json=where.as_json or None)
+    if as_spreadsheet and not (paths and len(paths) == 1 and is_video(*listed_files(paths)[:1])):
+        raise BadParameter("--csv takes one video. For cameras, `events --csv` prints what `serve` has recorded.")
     site, failures = where.open_site(**watching.flags), []
     if not (setup := site.setup()).views:
         setup.view(None)  # says how to add one
@@ -86,13 +96,15 @@ def infer(
             if setup.is_lone and not paths:  # a site goes on without a camera; alone, that would be pointless
                 loop.start()
                 loop.cameras[setup.view(None).camera].wait_until_open()
-            readings = loop.play(paths, report_failure, frames) if paths else loop.watch(frames)
-            printer = _Printer(
-                loop.table, where.as_json, is_live=not paths, prints_all=bool(paths or frames or changes)
-            )
-            readings = printer.with_meters(readings, meters, changes)
-            for reading in only_changes(readings) if changes else readings:
-                printer.show(reading)
+            usual_fps = _TABLE_FPS if as_spreadsheet else None
+            readings = loop.play(paths, report_failure, frames, usual_fps) if paths else loop.watch(frames)
+            if as_spreadsheet:
+                sys.stdout.buffer.writelines(as_csv(Lasted._fields, lasted_states(readings)))
+            else:
+                printer = _Printer(loop.table, where.as_json, not paths, prints_all=bool(paths or frames or changes))
+                readings = printer.with_meters(readings, meters, changes)
+                for reading in only_changes(readings) if changes else readings:
+                    printer.show(reading)
             if not paths and (lost := loop.unfinished(frames)):
                 raise EdgeFsdilError(f"There were too few frames from {quoted(lost)}.", "See the warnings above.")
     except KeyboardInterrupt:

@@ -44,3 +44,10 @@ def uninterrupted() -> Iterator[None]:
     finally:
         for received in arrived:
             signal.raise_signal(received)
+
+
+def as_ours(error: Exception) -> EdgeFsdilError:
+    """For a thread in the background, whose failure nobody else would see."""
+    if isinstance(error, EdgeFsdilError):
+        return error
+    return EdgeFsdilError(f"{type(error).__name__}: {summarize(error)}.", "Run `edge-fsdil doctor`.")

@@ -8,7 +8,7 @@ import platformdirs
 _APP = "edge-fsdil"
 _PACKAGE = Path(__file__).parent.parent
 
-SITE_FILE, CONFIG_FILE = "site.toml", "config.toml"
+SITE_FILE, CONFIG_FILE, LANDMARKS_FOLDER = "site.toml", "config.toml", ".landmarks"
 
 StrPath = str | os.PathLike[str]
 

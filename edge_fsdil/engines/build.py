@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import torch
 
+from edge_fsdil.cameras.drawn import LIGHTS, STATES, gate_picture
 from edge_fsdil.cameras.pictures import prepare
-from edge_fsdil.cameras.scene import LIGHTS, STATES, gate_picture
 from edge_fsdil.core.arrays import Array, Arrays, chunks, normalize
 from edge_fsdil.core.child import Send
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
@@ -107,7 +107,7 @@ def _sample_head(features: Array, patches: Array, spans: Spans) -> Head:
     for step in (1, 2):
         views = np.stack([class_ids, np.roll(class_ids, step)], axis=1)
         looks = Looks(features[views], patches[views], class_ids)
-        lessons += tried(lessons, str(step), looks, looks, no_names, spans, Tuning())[:1]
+        lessons += tried(lessons, str(step), looks, class_ids, looks, no_names, spans, Tuning())[:1]
     linear = voted(lessons, no_names, class_ids, spans, Tuning())
     point = Point.of("1", 0, features[[0, 0, 0, 1]], spans)
     return Head(class_ids, linear, lessons, (point,), spans, Tuning())

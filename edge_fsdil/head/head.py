@@ -96,10 +96,11 @@ class Head:
         spans: Spans,
         tuning: Tuning,
         stops_early: bool = False,
+        knows_only_normal: bool = False,
     ) -> None:
         self.class_ids, self.linear, self._spans, self._points = class_ids, linear, spans, points
-        self.gauges = gauges_of(lessons, len(class_ids) == 1, spans, tuning, stops_early)
-        self._least_lead = tuning.least_lead
+        self.gauges = gauges_of(lessons, knows_only_normal, spans, tuning, stops_early)
+        self._least_lead, self._chance = tuning.least_lead, 0 if knows_only_normal else 1 / len(class_ids)
         domains = by_domain(lessons).values()
         # A row for each class in each domain
         self.means = np.vstack([np.zeros((0, spans[-1].stop), np.float32), *(gauge.means for gauge in self.gauges)])
@@ -109,7 +110,7 @@ class Head:
 
     @classmethod
     def of_nothing(cls, spans: Spans) -> "Head":
-        return cls(np.zeros(1, np.int64), Linear.empty(spans[-1].stop), (), (), spans, Tuning())
+        return cls(np.zeros(1, np.int64), Linear.empty(spans[-1].stop), (), (), spans, Tuning(), knows_only_normal=True)
 
     @property
     def is_untaught(self) -> bool:
@@ -140,7 +141,7 @@ class Head:
     def _own(self) -> Arrays:
         class_ids, width, classes = self.class_ids, self._spans[-1].stop, len(self.class_ids)
         linear = Linear.of(np.zeros((classes, width)), class_ids) if self.linear.is_empty else self.linear
-        numbers = {"least_lead": self._least_lead, "chance": (classes > 1) / classes, "is_untaught": self.is_untaught}
+        numbers = {"least_lead": self._least_lead, "chance": self._chance, "is_untaught": self.is_untaught}
         return {
             "weight": _fitted(linear.weight, [None, width]),
             "bias": linear.bias,

@@ -68,6 +68,7 @@ class Sums:
     ids: tuple[int, ...] = ()  # the same on any device. Older formats folded several lessons into one
     absorbed: tuple[str, ...] = ()  # and several domains
     outlines: tuple[Outline, ...] = ((),)  # of the regions that it was seen through; none on another device
+    rotation: int | None = None  # of the camera's picture, where that is known
 
     @classmethod
     def of(cls, domain: str, looks: Looks, spans: Spans, tuning: Tuning) -> "Sums":

@@ -43,7 +43,14 @@ class Trial:
 
 
 def tried(
-    earlier: Lessons, domain: str, looks: Looks, strangers: Looks, own_head: Linear, spans: Spans, tuning: Tuning
+    earlier: Lessons,
+    domain: str,
+    looks: Looks,
+    moments: Array,
+    strangers: Looks,
+    own_head: Linear,
+    spans: Spans,
+    tuning: Tuning,
 ) -> tuple[Sums, Trial]:
     """The lesson's sums, with all that its held-out shots and the `strangers` showed."""
 
@@ -53,7 +60,7 @@ def tried(
         return means
 
     sums, before = Sums.of(domain, looks, spans, tuning), by_domain(earlier).get(name_key(domain), ())
-    class_ids, folds = taught_ids((*earlier, sums)), _folds(looks.labels, taught_ids(before))
+    class_ids, folds = taught_ids((*earlier, sums)), _folds(looks.labels, moments, taught_ids(before))
     logits = np.zeros((*looks.features.shape[:2], len(class_ids), len(spans) + 1), np.float32)
     held_out = np.full(len(looks), np.nan)
     for is_held in (folds == fold for fold in np.unique(folds[folds >= 0])):
@@ -79,13 +86,16 @@ def tried(
     return trial.as_evidence(sums), trial
 
 
-def _folds(labels: Array, known_ids: Array) -> Array:
-    """Each shot's, or −1. Neighbours share one, since shots that follow each other tend to be alike."""
+def _folds(labels: Array, moments: Array, known_ids: Array) -> Array:
+    """Each shot's, or −1. Those of one moment share one, unless a class has no other. So do moments in a row."""
     folds = np.full(len(labels), -1)
     for turn, class_id in enumerate(np.unique(labels)):
         own = np.flatnonzero(labels == class_id)
         if len(own) > 1 or class_id in known_ids:
-            folds[own] = (np.arange(len(own)) * min(len(own), FOLDS) // len(own) + turn) % FOLDS
+            ranks = np.unique(moments[own], return_inverse=True)[1]
+            ranks = ranks if ranks.any() or class_id in known_ids else np.arange(len(own))
+            count = int(ranks.max()) + 1
+            folds[own] = (ranks * min(count, FOLDS) // count + turn) % FOLDS
     return folds
 
 

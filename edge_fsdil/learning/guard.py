@@ -8,11 +8,13 @@ import numpy as np
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.head.guard import Solved, costs, mistaken, swapped
+from edge_fsdil.head.head import UNLIKE, Judged
 from edge_fsdil.head.sums import by_domain, taught_ids
 from edge_fsdil.learning.shots import Shots
 from edge_fsdil.versions.version import Origin, Version
 
 NOT_FINITE = "Learning gave values that are not finite. Try --precision fp32, or a lower learning_rate."
+FEW_MISTAKES = 2
 _MOST_NAMED = 5
 _MOST_LOST, _MOST_LOST_OF_A_CLASS = 0.15, 0.5  # in a domain
 _MOST_UNKNOWN = 0.25  # of a class's pictures
@@ -115,10 +117,28 @@ def check_none_right(hits: Array) -> list[str]:
     return [f"It gets none of the {len(hits)} held-out pictures right. Check their labels, and the shots'."]
 
 
+def check_own_shots(probabilities: Array, labels: Array) -> list[str]:
+    """Less than half-way from chance to all right. A few mistakes are rather wrong labels."""
+    right = int((probabilities.argmax(axis=1) == labels).sum()) if len(labels) else 0
+    if len(labels) - right <= FEW_MISTAKES or right / len(labels) >= (1 + 1 / max(len(np.unique(labels)), 2)) / 2:
+        return []
+    return [
+        f"The lesson fails on its own shots: only {right} of {len(labels)} are right when each is left out. "
+        "That is too few to say that any label is wrong."
+    ]
+
+
+def fit_of(shares: Array, labels: Array) -> tuple[float, float]:
+    """The share that is right and the cross-entropy, of the probabilities [shots, views, classes] of held-out shots."""
+    if not len(labels):
+        return 1.0, 0.0
+    own = shares[np.arange(len(labels)), :, labels]
+    return float((shares.argmax(axis=-1) == labels[:, None]).mean()), -float(np.log(own + 1e-9).mean())
+
+
 def lack_of_gain(before: Array, after: Array, labels: Array) -> str | None:
-    """Of trained prompts, from the probabilities [shots, views, classes] of held-out shots without and with them."""
-    was, now = (int((shares.argmax(axis=-1) == labels[:, None]).sum()) for shares in (before, after))
-    old, new = (-float(np.log(shares[np.arange(len(labels)), :, labels] + 1e-9).mean()) for shares in (before, after))
+    """Of trained prompts, from the probabilities of held-out shots without and with them."""
+    (was, old), (now, new) = fit_of(before, labels), fit_of(after, labels)
     return None if now >= was and new < (1 - _LEAST_GAIN) * old else "The held-out shots show no gain from them."
 
 
@@ -133,8 +153,16 @@ def shortcoming(trained: Origin, plain: Origin) -> str | None:
     return None
 
 
+def check_absent_classes(draft: Version, domain: str) -> list[str]:
+    shown = taught_ids(by_domain(draft.lessons)[name_key(domain)])
+    absent = [entry.name for entry in draft.classes if entry.id not in shown]
+    return [f"No pictures of {quoted(absent)} were taught in {domain!r}. Teach them there when you can."] * bool(
+        absent and not draft.knows_only_normal
+    )
+
+
 def check_lone_class(draft: Version) -> list[str]:
-    if draft.taught.sum() > 1 or len(draft.classes) == 1:
+    if draft.taught.sum() > 1 or draft.knows_only_normal:
         return []
     return [
         f"It has seen only {draft.class_names[draft.taught.argmax()]!r}, so it cannot tell anything apart yet. "
@@ -149,9 +177,9 @@ def check_replaced(parent: Version, draft: Version) -> list[str]:
     )
 
 
-def check_known(draft: Version, lesson: Shots, unknown: Array) -> list[str]:
+def check_known(draft: Version, lesson: Shots, judged: Judged) -> list[str]:
     """A class whose pictures the new version goes on calling unknown."""
-    missed, shown = np.bincount(lesson.labels, unknown), np.bincount(lesson.labels)
+    missed, shown = np.bincount(lesson.labels, [each == UNLIKE for each in judged.reasons]), np.bincount(lesson.labels)
     worst = int((missed / np.maximum(shown, 1)).argmax())
     if missed[worst] <= _MOST_UNKNOWN * shown[worst] or (missed[worst] == 1 and shown[worst] > 1):
         return []

@@ -1,5 +1,6 @@
 """From a version and a lesson to the next version. `learn` and `evaluate` both come through here."""
 
+import itertools
 import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,9 +10,8 @@ import numpy as np
 
 from edge_fsdil.cameras.region import Region
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.core.names import quoted
 from edge_fsdil.head.corrections import uncontradicted
-from edge_fsdil.head.head import UNLIKE
+from edge_fsdil.head.head import Judged
 from edge_fsdil.head.sums import Looks
 from edge_fsdil.head.trial import Trial, tried
 from edge_fsdil.learning import guard
@@ -31,8 +31,12 @@ log = logging.getLogger(__name__)
 
 class Learned(NamedTuple):
     draft: Version  # with the guard's findings in its origin
-    shots: Array  # those of the lesson that were held out, of which no two are twins
-    probabilities: Array  # [shots, classes], each from heads that had not seen it
+    moments: Array = np.zeros(0, int)  # the first shot of each that was held out whole
+    probabilities: Array = np.zeros(0)  # [moments, classes], each from heads that had seen nothing of it
+    is_failing: bool = False  # on those
+    right: float = 1.0  # the share of all held-out shots' views, which serves only to compare two ways to learn them
+    loss: float = 0.0  # and their cross-entropy
+    checked: Judged | None = None  # the pictures that were given to check with
 
 
 class _NotFiniteError(ArithmeticError):
@@ -61,15 +65,20 @@ def learn(
         return learning.with_better_prompts(method, plain, summed[1]) if method.name == DEFAULT_METHOD else plain
     except _NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
         refused = msgspec.structs.replace(origin, objections=(guard.NOT_FINITE,))
-        return Learned(following(parent, parent, refused), np.zeros(0, int), np.zeros(0))
+        return Learned(following(parent, parent, refused))
 
 
-def warn_of_absent_classes(version: Version, lesson: Shots) -> None:
-    absent = [name for index, name in enumerate(version.class_names) if index not in lesson.present]
-    if absent:
-        log.warning(
-            "No pictures of %s. What is known of them is kept; teach them in this domain when you can.", quoted(absent)
-        )
+def judged_pictures(version: Version, pictures: Shots, bench: Workbench, threshold: float) -> Judged:
+    parts = bench.in_turn(version, pictures.cut_as(version.cut), "Checking")
+    found = [version.head.judge(looks.features[:, 0], looks.patches[:, 0], threshold) for looks in parts]
+    probabilities, novelties, reasons = zip(*found, strict=True)
+    return Judged(np.concatenate(probabilities), np.concatenate(novelties), [*itertools.chain(*reasons)])
+
+
+def are_right(judged: Judged, pictures: Shots) -> Array:
+    """Unknown never is."""
+    hits: Array = (judged.probabilities.argmax(axis=1) == pictures.labels) & [not each for each in judged.reasons]
+    return hits
 
 
 class _Learning:
@@ -89,7 +98,8 @@ class _Learning:
         self.sample = distinct[lesson.part(distinct).sample(max(_MOST_TRIED, few))]
         self.rest, self.views = np.setdiff1d(distinct, self.sample), VIEWS if len(distinct) <= few + _MOST_VARIED else 1
         self.looks = self._looks(parent, "Reading")
-        self.before = self._marks(parent) if held_out else None
+        self.before = are_right(judged_pictures(parent, held_out, bench, threshold), held_out) if held_out else None
+        self.moments = lesson.moments[self.sample]
 
         self.id = lesson.id_in(self.domain)  # a lesson that is taught again takes its own place
         self.start = replace(
@@ -113,13 +123,24 @@ class _Learning:
         lesson, looks = self.lesson, self._looks(version, "Summing up")
         strangers = self.bench.strangers(version, lesson)
         sums, trial = tried(
-            version.lessons, self.domain, looks, strangers, version.own_head, version.spans, version.tuning
+            version.lessons,
+            self.domain,
+            looks,
+            self.moments,
+            strangers,
+            version.own_head,
+            version.spans,
+            version.tuning,
         )
         for more in self.bench.in_turn(version, lesson.part(self.rest), "Summing up"):
             _require_finite(more.features)
             sums = sums.with_more(more.features[:, 0], more.labels)
         sums = replace(
-            sums, pictures=np.bincount(lesson.labels)[lesson.present], ids=(self.id,), outlines=lesson.outlines
+            sums,
+            pictures=np.bincount(lesson.labels)[lesson.present],
+            ids=(self.id,),
+            outlines=lesson.outlines,
+            rotation=lesson.framing.known_rotation,
         )
         region, is_only_view = lesson.framing.region, len(lesson.framing.watched) <= 1
         region = region if isinstance(region, Region) and is_only_view else None
@@ -159,25 +180,35 @@ class _Learning:
         judged = version.head.judge(looks.features[:, 0], looks.patches[:, 0], self.threshold)
         objections = (objections + guard.check_twins(parent, lesson)) or too_costly  # the cause, if it is known
         objections += guard.check_collapse(version, judged.probabilities, lesson.labels[self.sample])
-        cautions = guard.check_lone_class(version) + guard.check_replaced(parent, version)
-        unlike = guard.check_known(
-            version, lesson.part(self.sample), np.array([each == UNLIKE for each in judged.reasons])
-        )
+        cautions = guard.check_lone_class(version) or guard.check_absent_classes(version, self.domain)
+        cautions += guard.check_replaced(parent, version)
+        unlike = guard.check_known(version, lesson.part(self.sample), judged)
         found: dict[str, Any] = {"method": version.method, "costs": costs, "swapped": tuple(swapped)}
-        if self.held_out and self.before and (version.taught.sum() > 1 or len(version.classes) == 1):
-            hits, are_unlike = self._marks(version)
-            found["after"] = _percent(hits)
+        checked = None
+        if self.held_out and self.before is not None and (version.taught.sum() > 1 or version.knows_only_normal):
+            checked = judged_pictures(version, self.held_out, self.bench, self.threshold)
+            found["after"] = percent(hits := are_right(checked, self.held_out))
             if not parent.head.linear.is_empty:
-                found["before"] = _percent(self.before[0])
-                objections += guard.check_held_out(version, self.held_out, self.before[0], hits)
+                found["before"] = percent(self.before)
+                objections += guard.check_held_out(version, self.held_out, self.before, hits)
             objections += guard.check_none_right(hits)
-            unlike = unlike or guard.check_known(version, self.held_out, are_unlike)
-        found |= {"objections": tuple(objections), "cautions": tuple(cautions + unlike)}
+            unlike = unlike or guard.check_known(version, self.held_out, checked)
+        shares = self._shares(version, trial)
+        moments, probabilities = self._by_moment(version, trial, shares[:, 0])
+        failing = guard.check_own_shots(probabilities, lesson.labels[moments])
+        found |= {"objections": tuple(objections), "cautions": tuple(cautions + failing + unlike)}
         engine = str(self.bench.choice) if self.bench.choice and version.method != SUMS_ONLY else None
-        probabilities = np.zeros((len(trial.shots), len(version.classes)))
-        probabilities[:, version.taught] = self._shares(version, trial)[:, 0]
         draft = following(parent, version, msgspec.structs.replace(self.origin, engine=engine, **found))
-        return Learned(draft, self.sample[trial.shots], probabilities)
+        return Learned(draft, moments, probabilities, bool(failing), *guard.fit_of(shares, trial.labels), checked)
+
+    def _by_moment(self, version: Version, trial: Trial, shares: Array) -> tuple[Array, Array]:
+        """Only the moments that one fold held: the shots of a burst would vouch for each other."""
+        own = self.moments[trial.shots]
+        moments = np.array([each for each in np.unique(own) if not np.ptp(trial.folds[own == each])], int)
+        probabilities = np.zeros((len(moments), len(version.classes)))
+        for row, moment in zip(probabilities, moments, strict=True):
+            row[version.taught] = shares[own == moment].mean(axis=0)
+        return moments, probabilities
 
     def _looks(self, version: Version, stage: str) -> Looks:
         looks = self.bench.looks(version, self.lesson.part(self.sample), stage, self.views)
@@ -196,15 +227,6 @@ class _Learning:
     def _shares(self, version: Version, trial: Trial) -> Array:
         return trial.probabilities(version.lessons, version.own_head.knows(trial.class_ids), version.tuning)
 
-    def _marks(self, version: Version) -> tuple[Array, Array]:
-        """Which held-out pictures it gets right, where unknown is never right, and which are unlike what it knows."""
-        assert self.held_out is not None
-        parts = self.bench.in_turn(version, self.held_out, "Checking")
-        judged = [version.head.judge(looks.features[:, 0], looks.patches[:, 0], self.threshold) for looks in parts]
-        best = np.concatenate([each.probabilities.argmax(axis=1) for each in judged])
-        reasons = np.array([reason or "" for each in judged for reason in each.reasons])
-        return (best == self.held_out.labels) & (reasons == ""), reasons == UNLIKE
-
 
 def has_prompts_to_try(parent: Version, lesson: Shots) -> bool:
     """They need two classes with shots to hold out. Beside prompts in the image tower, none are trained."""
@@ -221,5 +243,5 @@ def _require_finite(*arrays: Array) -> None:
         raise _NotFiniteError
 
 
-def _percent(hits: Array) -> float:
+def percent(hits: Array) -> float:
     return round(100 * float(hits.mean()), 2)

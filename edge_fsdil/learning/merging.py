@@ -12,9 +12,12 @@ from edge_fsdil.head.corrections import distinct_from
 from edge_fsdil.head.guard import drawn_shots
 from edge_fsdil.head.sums import Lessons, Sums
 from edge_fsdil.head.vote import Linear
-from edge_fsdil.learning.guard import check_costs, check_labels
+from edge_fsdil.learning.guard import check_costs, check_held_out, check_labels
 from edge_fsdil.learning.label_set import following
+from edge_fsdil.learning.learner import are_right, judged_pictures, percent
 from edge_fsdil.learning.methods import PER_CLASS
+from edge_fsdil.learning.shots import Shots
+from edge_fsdil.learning.workbench import Workbench
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
 
 
@@ -34,6 +37,7 @@ def merged(own: Version, others: Sequence[Version], declined: Collection[int] = 
     leader = whole or next(each for each in versions if each.lessons)
     draft = whole if whole and not all(_read_alike(whole, each) for each in versions) else leader.with_lessons(lessons)
     draft = replace(draft, corrections=points, region=own.region)
+    draft = replace(draft, found_region=own.found_region) if own.lessons else draft
     costs, objections = dict[str, float](), list[str]()
     judge = own if own.lessons and _read_alike(own, leader) else leader
     for version in versions:
@@ -55,6 +59,14 @@ def merged(own: Version, others: Sequence[Version], declined: Collection[int] = 
     return following(own, draft, origin)
 
 
+def checked_merge(own: Version, draft: Version, pictures: Shots, bench: Workbench, threshold: float) -> Version:
+    """With the accuracy before and after, and an objection if it falls by more than chance."""
+    before, after = (are_right(judged_pictures(each, pictures, bench, threshold), pictures) for each in (own, draft))
+    objections = (*draft.origin.objections, *check_held_out(draft, pictures, before, after))
+    found = msgspec.structs.replace(draft.origin, before=percent(before), after=percent(after), objections=objections)
+    return replace(draft, origin=found)
+
+
 def _cells(lessons: Lessons) -> set[tuple[int, int]]:
     """Which lesson has shown which class."""
     return {(each, class_id) for lesson in lessons for each in lesson.ids for class_id in lesson.class_ids.tolist()}
@@ -72,10 +84,11 @@ def _each_once(lessons: Iterable[Sums]) -> Lessons:
 
 def _as_offered(own: Version, other: Version, declined: Collection[int]) -> Version:
     """Without what is declined. Another device's regions mean nothing here."""
-    outlines = {each: lesson.outlines for lesson in own.lessons for each in lesson.ids}
-    wanted = tuple(lesson for lesson in other.lessons if not {*lesson.ids} <= {*declined} - outlines.keys())
-    other = other.with_lessons(wanted)
-    return replace(other, lessons=tuple(replace(each, outlines=outlines.get(each.ids[0], ())) for each in wanted))
+    seen = {each: (lesson.outlines, lesson.rotation) for lesson in own.lessons for each in lesson.ids}
+    wanted = tuple(lesson for lesson in other.lessons if not {*lesson.ids} <= {*declined} - seen.keys())
+    here = ((each, *seen.get(each.ids[0], ((), None))) for each in wanted)
+    lessons = tuple(replace(each, outlines=outlines, rotation=rotation) for each, outlines, rotation in here)
+    return replace(other.with_lessons(wanted), lessons=lessons)
 
 
 def _read_alike(one: Version, other: Version) -> bool:

@@ -4,8 +4,8 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,18 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """A next step."""
+
+    kind: Literal["region", "shots", "domain", "threshold"]
+    text: str
+    command: str
+    points: float  # of the pictures that it was measured on, the percentage that it is about
+    label: str | None = None  # the class to show again, or to give a least confidence
+    least_confidence: float | None = None
+
+
+@dataclass(frozen=True)
 class Score(Tally):
     """Unknown is never right, except that a classifier of one class is meant to call everything else unknown.
 
@@ -70,6 +82,7 @@ class Score(Tally):
     auroc: float | None  # percent; how often a picture of a foreign label has more novelty than one of a class
     thresholds: dict[str, list[Cost]]  # by answer, ascending; among them the least that avoids every wrong one
     mistakes: list[Answered]  # the surest wrong answers first, and the unknown last
+    advice: list[Advice] = field(default_factory=list)  # the best first
 
     @classmethod
     def of(cls, rows: Iterable[Answered], classes: Sequence[str], version: int | None = None) -> "Score":

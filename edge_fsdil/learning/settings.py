@@ -43,6 +43,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     shrinkage: Annotated[float, Meta(gt=0, le=1)] = 0.03
     blend: Share = 0.5
     correct_drift: bool = True
+    find_region: bool = True
 
     # VPrompt; the pool is also L2P's and CODA-Prompt's
     pool: Annotated[int, Meta(ge=1, le=256)] | None = None

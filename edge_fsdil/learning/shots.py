@@ -2,33 +2,30 @@
 
 import copy
 import hashlib
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import groupby, islice
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 
-from edge_fsdil.cameras.likeness import are_unchanged, thumbnail
-from edge_fsdil.cameras.pictures import Color, Crop, Picture, to_pixels
-from edge_fsdil.cameras.pixels import Pixels
-from edge_fsdil.cameras.region import Area, Region
+from edge_fsdil.cameras.likeness import are_unchanged, share_a_scene, thumbnail
+from edge_fsdil.cameras.pictures import Color, Crop, Cut, Enclosed, Picture
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_IMAGES_PER_LEARN
 from edge_fsdil.core.names import name_key
-from edge_fsdil.engines.hardware import cpu_count
 from edge_fsdil.head.sums import Outline
-from edge_fsdil.versions.version import WHOLE_FRAME, Version, outline
+from edge_fsdil.learning.framing import Framing, is_whole
+from edge_fsdil.versions.version import Version, outline
 
 _CACHE_BYTES = 1 << 30  # past it, files are decoded again each epoch
 _MOST_COMPARED = 256  # earlier shots, among which each one's twin is looked for
-_MOST_OUTLINES = 64
-_DECODED_AT_ONCE = min(4, cpu_count())
+_MOST_OUTLINES, _MOST_REGISTERED = 64, 32
+_MOST_NEAR = 0.25
+_MOMENT_SECONDS = 2.0  # between two shots of one burst, at most
 # After the shot itself: a shift to the right and down and a zoom, as shares of the side; brightness and contrast.
 _VIEWS = ((0.035, 0.01, 1.0, 1.2, 0.9), (-0.025, 0.025, 0.95, 0.8, 1.0), (-0.01, -0.035, 1.05, 1.0, 1.2))
 VIEWS = 1 + len(_VIEWS)
@@ -72,45 +69,6 @@ def choose_shots(
     return chosen, rest
 
 
-@dataclass(frozen=True)
-class Framing:
-    """How a whole picture becomes a classifier's input. Every picture that is no camera's frame comes through here."""
-
-    region: Area | None = None
-    rotation: int = 0
-    watched: frozenset[Outline] = frozenset()  # the regions of all of the classifier's views
-    steady: Callable[[Pixels], Pixels] | None = field(default=None, compare=False)  # makes up for a moved camera
-
-    def crop(self, picture: Picture | Crop, size: int, color: Color = "rgb") -> Crop:
-        if isinstance(picture, Crop):
-            return picture._replace(region=self.region_of(picture))
-        pixels = to_pixels(picture, color).turned(self.rotation)
-        return Crop((self.steady(pixels) if self.steady else pixels).crop(self.region, size), region=self.region)
-
-    def crops(self, pictures: Iterable[Picture | Crop], size: int, color: Color = "rgb") -> Iterator[Crop]:
-        """In their order. A large file takes longer to decode than to classify, so a few are decoded at once."""
-        crop = partial(self.crop, size=size, color=color)
-        for are_files, run in groupby(pictures, lambda each: isinstance(each, str | bytes | os.PathLike)):
-            if not are_files:  # their owner may fill the same array again
-                yield from map(crop, run)
-                continue
-            while files := list(islice(run, 4 * _DECODED_AT_ONCE)):
-                with ThreadPoolExecutor(_DECODED_AT_ONCE) as decoders:
-                    crops = list(decoders.map(crop, files) if len(files) > 1 else map(crop, files))
-                yield from crops
-
-    @property
-    def unturned_region(self) -> Area | None:
-        """Where to look for change in a video's own frames; a turned view's part of them is not worked out."""
-        return None if self.rotation else self.region
-
-    def region_of(self, picture: Picture | Crop) -> Area | None:
-        if not isinstance(picture, Crop):
-            return self.region
-        is_from_camera = picture.time is not None  # a file that is not cut may be cut out already
-        return picture.region or self.region or (Region(*WHOLE_FRAME) if is_from_camera else None)
-
-
 class Shots:
     def __init__(
         self, version: Version, pictures: PicturesByClass, framing: Framing | None = None, color: Color = "rgb"
@@ -128,7 +86,7 @@ class Shots:
         self.labels = np.array(labels)  # indices into the version's classes
         self.present = np.unique(self.labels)
         self.framing = framing or Framing()
-        self._class_names, self._size, self._color = version.class_names, version.backbone.image_size, color
+        self._class_names, self.cut, self._color = version.class_names, version.cut, color
         self.places = np.arange(len(labels))  # among the whole, with which a part shares the next two
         self._decoded: dict[int, Array] = {}
         self.seen: dict[
@@ -145,6 +103,31 @@ class Shots:
         vars(some).pop("twins", None)
         return some
 
+    def cut_as(self, cut: Cut) -> "Shots":
+        if cut == self.cut:
+            return self
+        others = self.part(np.arange(len(self)))
+        vars(others).update(cut=cut, _decoded={}, seen={})
+        return others
+
+    @property
+    def can_be_cut_again(self) -> bool:
+        return all(each.detail for each in self.pictures if isinstance(each, Crop))
+
+    def show_scene(self) -> None:
+        """Let the camera's scene learn from them, so that they and later pictures are put in one place."""
+        some, framing = self.part(self.sample(_MOST_REGISTERED)), self.framing
+        if framing.scene and all(map(is_whole, some.pictures)):
+            framing.scene.learn_from(lambda at: framing.whole(some.pictures[at], self._color), some.labels)
+
+    def thumbnails(self) -> Array:
+        return np.stack([thumbnail(self.pixels(index)) for index in range(len(self))])
+
+    def apart_from(self, shots: "Shots") -> "Shots | None":
+        """Those that are no shot's neighbour. None if many are, since the rest would then be the hard ones."""
+        are_near = share_a_scene(self.thumbnails(), shots.part(shots.sample(_MOST_COMPARED)).thumbnails()).any(axis=1)
+        return self.part(np.flatnonzero(~are_near)) if are_near.mean() <= _MOST_NEAR else None
+
     def sample(self, most: int) -> Array:
         """Indices at even steps through each class. A rare class gets as many as a common one, if it has them."""
         classes = sorted((np.flatnonzero(self.labels == label) for label in self.present), key=len)
@@ -156,10 +139,10 @@ class Shots:
 
     def pixels(self, index: int) -> Array:
         picture = self.pictures[index]
-        if isinstance(picture, Crop):
+        if isinstance(picture, Crop) and not picture.detail and picture.part == self.cut.part:
             return picture.pixels
         if (pixels := self._decoded.get(place := int(self.places[index]))) is None:
-            pixels = self.framing.crop(picture, self._size, self._color).pixels
+            pixels = self.framing.crop(picture, self.cut, self._color).pixels
             if len(self._decoded) * pixels.nbytes < _CACHE_BYTES:
                 self._decoded[place] = pixels
         return pixels
@@ -178,6 +161,20 @@ class Shots:
             else:
                 thumbnails[count % _MOST_COMPARED], owners[count % _MOST_COMPARED], count = small, index, count + 1
         return Twins(firsts, clashes)
+
+    @property
+    def moments(self) -> Array:
+        """For each shot, the first of its moment: of its twins, and of the burst that a view took it in."""
+        firsts, latest = self.twins.firsts.copy(), dict[tuple[int, str | None], tuple[float, int]]()
+        timed = (
+            (each.time, at, each.view) for at, each in enumerate(self.pictures) if isinstance(each, Crop) and each.time
+        )
+        for time, at, view in sorted(timed):
+            last, first = latest.get(key := (self.labels[at], view), (-math.inf, at))
+            if time - last <= _MOMENT_SECONDS:
+                firsts[firsts == firsts[[at, first]].max()] = firsts[[at, first]].min()
+            latest[key] = time, at
+        return firsts
 
     @property
     def outlines(self) -> tuple[Outline, ...]:
@@ -199,6 +196,6 @@ class Shots:
     def describe(self, index: int) -> str:
         """A shot, in words that let its owner find it."""
         picture, label = self.pictures[index], self.labels[index]
-        if isinstance(picture, str) or hasattr(picture, "__fspath__"):
+        if isinstance(picture, str | os.PathLike | Enclosed):
             return str(picture)
         return f"shot {index - np.searchsorted(self.labels, label) + 1} of {self._class_names[label]!r}"

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from edge_fsdil.cameras.drawn import stranger_picture
 from edge_fsdil.cameras.pictures import Crop
-from edge_fsdil.cameras.scene import stranger_picture
 from edge_fsdil.core.arrays import Array, checksum, chunks
 from edge_fsdil.engines.device_config import DeviceConfig
 from edge_fsdil.engines.interface import Choice
@@ -68,7 +68,8 @@ class Workbench:
 
     def strangers(self, version: Version, beside: Shots) -> Looks:
         """Drawn pictures of nothing that anyone would teach."""
-        drawn = [Crop(stranger_picture(seed, self.backbone.image_size)) for seed in range(STRANGERS)]
+        size, part = version.cut
+        drawn = [Crop(stranger_picture(seed, size), part=part) for seed in range(STRANGERS)]
         shots = Shots(version, {version.class_names[0]: drawn})
         shots.places, shots.seen = -1 - shots.places, beside.seen  # so that a lesson's phases read them once
         return self._looks(version, shots, 1, lambda done: None)

@@ -19,9 +19,9 @@ import msgspec
 import numpy as np
 import tomlkit
 
+from edge_fsdil.cameras.drawn import STATES, gate_picture
 from edge_fsdil.cameras.examples import read_examples
 from edge_fsdil.cameras.pictures import Picture, to_pixels
-from edge_fsdil.cameras.scene import STATES, gate_picture
 from edge_fsdil.cameras.video import recording_frames
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.child import Child
@@ -38,7 +38,7 @@ from edge_fsdil.model.readout import HALF, blocks_of
 from edge_fsdil.site.api import Classifier
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.store import Home
-from edge_fsdil.versions.version import DEFAULT_METHOD, Version
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 
 _SHOTS, _KEPT_FRAMES, _ROUNDS, _STEPS, _COMPARED_STEPS = 4, 8, 3, 20, 5
 _COMPARED = {"frame_ms": "p50_ms", "at_once_ms": "at_once_ms", "startup_s": "startup_s"}
@@ -68,10 +68,18 @@ class Sample(NamedTuple):
             pixels = (to_pixels(each) for each in chain(*rest.values(), *shots.values()))
         return cls(shots, [np.ascontiguousarray(each.array()[..., ::-1]) for each in islice(pixels, _KEPT_FRAMES)])
 
-    def taught(self, home: Path, backbone: str, size: int | None, config: Config, every_layer: bool = False) -> Version:
+    def taught(
+        self,
+        home: Path,
+        backbone: str,
+        size: int | None,
+        config: Config,
+        every_layer: bool = False,
+        method: str | None = None,
+    ) -> Version:
         flags: dict[str, Any] = {key: getattr(config, key) for key in ("engine", "precision", "device_config")}
         with Classifier.create(home, self.shots, backbone, size, **flags) as classifier:
-            classifier.learn("bench", self.shots, force=True)
+            classifier.learn("bench", self.shots, method=method, force=True)
             if every_layer:  # which any correction needs
                 name, (shot, *_) = next(iter(self.shots.items()))
                 classifier.correct(shot, name)
@@ -91,7 +99,9 @@ def run_benchmark(
     device, results = load_device_config(config.device_config), {"engines": [], "learning": [], "skipped": list[Any]()}
     purposes: list[Purpose] = ["inference", "learning"] if learning else ["inference"]
     with TemporaryDirectory() as scratch:
-        version = sample.taught(home := Path(scratch, "home"), *backbone, config)
+        version = sample.taught(
+            home := Path(scratch, "home"), *backbone, config, method=None if learning else SUMS_ONLY
+        )
         for purpose in purposes:
             key = "learning" if purpose == "learning" else "engines"
             count, method = (_STEPS, DEFAULT_METHOD) if purpose == "learning" else (frames, None)
@@ -147,7 +157,14 @@ def run_comparison(config: Config, sample: Sample, frames: int, learning: bool) 
         for name, size, method in _ROWS:
             if name == "every layer" and not stops_early:  # the default has shown that already
                 continue
-            version = sample.taught(home := Path(scratch, name), PAPERS_BACKBONE, size, config, bool(layers))
+            version = sample.taught(
+                home := Path(scratch, name),
+                PAPERS_BACKBONE,
+                size,
+                config,
+                bool(layers),
+                None if learning else SUMS_ONLY,
+            )
             stops_early = version.graph == HALF
             purposes: list[Purpose] = ["inference", "learning"] if learning else ["inference"]
             chosen = [

@@ -13,18 +13,20 @@ import msgspec
 import numpy as np
 import torch
 
-from edge_fsdil.cameras.pictures import prepare
+from edge_fsdil.cameras.scene import Scene
 from edge_fsdil.core.arrays import chunks
 from edge_fsdil.core.files import make_private_folder
 from edge_fsdil.engines.encoder import shared_encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import select
 from edge_fsdil.learning.first_version import first_version
+from edge_fsdil.learning.framing import Framing
 from edge_fsdil.learning.label_set import with_classes
 from edge_fsdil.learning.learner import learn
 from edge_fsdil.learning.methods import METHODS, Method, Task, Trained
 from edge_fsdil.learning.names import PgoNames
 from edge_fsdil.learning.pgo_ben import PgoBen
+from edge_fsdil.learning.regions import with_found_region
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.shots import Shots, choose_shots
 from edge_fsdil.learning.vprompt import VPrompt
@@ -39,7 +41,7 @@ from edge_fsdil.measure.protocol import Mark, Matrix, Pictures, Protocol, Stage,
 from edge_fsdil.measure.reuse import Reuse, read_checkpoint, source_digest, write_checkpoint
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.file import DamagedError
-from edge_fsdil.versions.version import Version
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 
 _TESTED_AT_ONCE = 32
 _NO_NUMBERS = "Some answers were not numbers, and count as wrong."
@@ -116,16 +118,25 @@ class Evaluation:
             version, run = self.first, Run(settings.seed, tested_on=str(self.choice))
         if kind and not run.matrix:  # what it keeps cannot be saved, so only a whole run is
             write_checkpoint(path, version, run := self._run_comparison(name, kind, shots, settings))
-        for index in range(len(run.matrix), len(stages)):
+        # The papers' methods read whole pictures, as they were published.
+        framing = Framing(
+            scene=Scene() if name in (DEFAULT_METHOD, SUMS_ONLY) and not self.protocol.adds_classes else None
+        )
+        for index, stage in enumerate(stages):
             started, saved = time.perf_counter(), self.reuse.saved_seconds
-            parent, version = version, self._learn_stage(version, name, index, self._shots_at(index, shots), settings)
+            drawn = self._drawn(stage, self._shots_at(index, shots), settings.seed)
+            if framing.scene and len(run.matrix) < len(stages):  # also of the stages that were saved without it
+                Shots(version, drawn, framing).show_scene()
+            if index < len(run.matrix):
+                continue
+            parent, version = version, self._learn_stage(version, name, index, drawn, framing, settings)
             run.seconds += time.perf_counter() - started + self.reuse.saved_seconds - saved
             pictures = version.origin.images if version.number > parent.number else 0
             trainer = self._trainer(name) if pictures else None
             run.lessons.append({"pictures": pictures} | settings.filled(trainer.defaults(pictures) if trainer else {}))
             run.learned_on = run.learned_on or (str(self.bench.choice) if trainer and self.bench.choice else None)
             run.objections += version.origin.objections if pictures else ()
-            self._test(name, run, partial(self._marks_of_version, version))
+            self._test(name, run, partial(self._marks_of_version, version, framing))
             write_checkpoint(path, version, run)
         return run
 
@@ -169,7 +180,9 @@ class Evaluation:
     def _drawn(self, stage: Stage, shots: int | None, seed: int) -> Pictures:
         return stage.owners_shots(shots, seed) if self.plan.base_shots else choose_shots(stage.train, shots, seed)[0]
 
-    def _learn_stage(self, version: Version, name: str, index: int, shots: int | None, settings: Settings) -> Version:
+    def _learn_stage(
+        self, version: Version, name: str, index: int, drawn: Pictures, framing: Framing, settings: Settings
+    ) -> Version:
         stage = self.protocol.stages[index]
         added = self.protocol.classes_of(stage) if index else []
         if name == "zero-shot":
@@ -178,7 +191,9 @@ class Evaluation:
         version = with_classes(version, added) if added else version
         if name == "base-only" and index:
             return version
-        lesson = Shots(version, self._drawn(stage, shots, settings.seed))
+        lesson = Shots(version, drawn, framing)
+        if framing.scene and settings.find_region and not index:
+            version, lesson = with_found_region(version, lesson, self.bench)
         domain = "all" if self.protocol.adds_classes else stage.name
         return learn(version, domain, lesson, self._method(name), settings, self.bench).draft
 
@@ -210,8 +225,8 @@ class Evaluation:
         row = " ".join(f"{value:.1f}" for value in run.matrix[-1])
         log.info("%s, seed %d, after %s: %s", name, run.seed, stages[-1].name, row)
 
-    def _marks_of_version(self, version: Version, tests: Tests) -> list[Mark]:
-        images = np.stack([prepare(picture, version.backbone.image_size) for picture, _ in tests])
+    def _marks_of_version(self, version: Version, framing: Framing, tests: Tests) -> list[Mark]:
+        images = np.stack([crop.pixels for crop in framing.crops((picture for picture, _ in tests), version.cut)])
         probabilities, _, reasons = version.head.judge(*self.bench.see(version, images))
         found = zip(probabilities.argmax(axis=1).tolist(), reasons, tests, strict=True)
         return [Mark(best == version.class_index(name), reason is None) for best, reason, (_, name) in found]

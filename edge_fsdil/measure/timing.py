@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from edge_fsdil.cameras.scene import stranger_picture
+from edge_fsdil.cameras.drawn import stranger_picture
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.child import Send
 from edge_fsdil.engines import hardware

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edge_fsdil.cameras.drawn import LIGHTS, gate_picture
 from edge_fsdil.cameras.pictures import prepare
-from edge_fsdil.cameras.scene import LIGHTS, gate_picture
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.model.backbone import Backbone, TextTowerShape
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs

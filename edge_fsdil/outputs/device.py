@@ -132,7 +132,7 @@ class NameClaim:
 def retire(device: Device, config: Config, force: bool = False) -> int:
     """Remove all that a device left on the broker, and with that its entities. Returns the number of topics."""
     availability = device.topic("availability")
-    patterns, removed = [*device.retained_patterns(), availability], set[str]()
+    patterns, removed = [*device.retained_patterns(), device.topic("fleets/+"), availability], set[str]()
     with closing(OneShotClient.connect(config)) as session:
         if not force and _is_running(session, device):
             raise EdgeFsdilError(

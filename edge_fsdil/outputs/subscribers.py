@@ -91,7 +91,7 @@ class Subscribers(Collector):
                         CommandListener(broker, self._device, table, commands, self.meters, publisher.has_name).close
                     )
                 if config.adopt:
-                    self._adopter = parts.enter_context(closing(fleet.Adopter(broker)))
+                    self._adopter = parts.enter_context(closing(fleet.Adopter(broker, self._device.name)))
                     self._follow_fleets()
                 broker.start()
             self.meters.on_news.append(self._on_reading)
@@ -103,10 +103,15 @@ class Subscribers(Collector):
     def metrics(self) -> bytes:
         return generate_latest(self._registry)
 
-    def publish(self, classifier: str) -> int:
+    def publish(self, classifier: str) -> "fleet.Published":
         if not self.fleet:
             raise EdgeFsdilError("This device is in no fleet.", "Start `serve` with --mqtt URL and --fleet NAME.")
-        return fleet.publish(self._config, fleet.fleet_of(self.fleet, classifier), self._table.site.homes()[classifier])
+        return fleet.publish(
+            self._config,
+            fleet.fleet_of(self.fleet, classifier),
+            self._table.site.homes()[classifier],
+            self._device.name,
+        )
 
     def collect(self) -> Iterator[Metric]:
         gauges = {

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, overload
@@ -28,18 +27,22 @@ from edge_fsdil.classifier.explanation import Explanation, explain
 from edge_fsdil.classifier.export import Exported, export_model
 from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.core.names import clean_class_names, refuse_reserved
+from edge_fsdil.core.names import clean_class_names, name_key, refuse_reserved
 from edge_fsdil.core.paths import StrPath
 from edge_fsdil.engines.encoder import Runtime
 from edge_fsdil.learning import label_set
+from edge_fsdil.learning.advice import Flags, advice_for
 from edge_fsdil.learning.correction import without_correction
+from edge_fsdil.learning.framing import Framing
+from edge_fsdil.learning.merging import checked_merge
+from edge_fsdil.learning.regions import tighter_region
 from edge_fsdil.learning.report import Score
-from edge_fsdil.learning.shots import Framing, PicturesByClass
+from edge_fsdil.learning.shots import PicturesByClass, Shots
 from edge_fsdil.learning.workbench import Progress, no_progress
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.site.config import Setup, View, choose_name
+from edge_fsdil.site.flags import flags_of
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.position import put_in_place
 from edge_fsdil.site.scoring import score_pictures
 from edge_fsdil.site.states import confident, least_confidences
 from edge_fsdil.site.status import Status, status_of
@@ -64,12 +67,11 @@ def find_classifier(
 def framing_of(setup: Setup, home: Path, view: str | None = None) -> tuple[Framing, View | None]:
     """That of the view named, or of the only one. Pictures for several views come cut out already."""
     views = [each for each in setup.views.values() if each.home == home]
-    watched = frozenset(outline(each.region) for each in views)
+    watched = frozenset(outline(each.taught_region) for each in views)
     if view is None and len({(each.region, each.rotation) for each in views}) != 1:
         return Framing(watched=watched if len(watched) > 1 else watched | {()}), None
     chosen = views[0] if view is None else setup.view(view)
-    steady = partial(put_in_place, setup, chosen.camera) if chosen.region else None
-    return Framing(chosen.region, chosen.rotation, watched, steady), chosen
+    return Framing(chosen.region, chosen.rotation, watched, setup.scene(chosen.camera), chosen.first_region), chosen
 
 
 class _Sight(NamedTuple):
@@ -191,27 +193,32 @@ class Classifier:
         """Under the view's thresholds and, unless another is given, its framing."""
         version, (_, own, view, threshold) = self.store.version(), self._sight()
         encoder = self.store.encoder(version)
-        waiting = (framing or own).crops(pictures, version.backbone.image_size, color)
+        waiting = (framing or own).crops(pictures, version.cut, color)
         while crops := list(islice(waiting, encoder.batch_size)):
             answers = answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold)
             for crop, found in zip(crops, answers, strict=True):
-                yield crop, Answer(confident(found.prediction, view), found.look) if view else found
+                prediction = found.prediction.unless(crop.doubt)
+                yield crop, Answer(confident(prediction, view) if view else prediction, found.look)
 
     def explain(self, picture: Picture | Crop, color: Color = "rgb") -> Explanation:
         """The answer, with maps of where the picture is unusual and of what spoke for its class."""
         version, view = self.store.version(), self.view
-        pixels = self._framing_for("explained").crop(picture, version.backbone.image_size, color).pixels
+        pixels = self._framing_for("explained").crop(picture, version.cut, color).pixels
         found = explain(version, self.store.encoder(version), pixels, self.unknown_threshold)
         return replace(found, prediction=confident(found.prediction, view)) if view else found
 
     def score(self, pictures: Labelled, color: Color = "rgb", *, progress: Progress = no_progress) -> Score:
         """The error report, under the view's thresholds. Of a folder with splits, the validation split is scored."""
         framing = self._framing_for("scored")
+        flags, version, tighter = self.flags(_folder_of(pictures))._replace(has_more=True), self.store.version(), None
         if isinstance(pictures, str | os.PathLike):
             examples = read_examples(Path(pictures), framing.unturned_region)
             pictures = examples.check | examples.untaught or examples.learn
-        cutting = framing, self.view, self.unknown_threshold, color
-        return score_pictures(self.store, self._by_class(pictures)[1], *cutting, progress)
+        labelled = self._by_class(pictures)[1]
+        score = score_pictures(self.store, labelled, framing, self.view, self.unknown_threshold, color, progress)
+        if flags.files and score.wrong and not score.foreign:
+            tighter = tighter_region(version, Shots(version, labelled, framing), self.store.bench(version, progress))
+        return replace(score, advice=advice_for(version, None, score, tighter, flags))
 
     def learn(
         self,
@@ -236,11 +243,14 @@ class Classifier:
         """
         to_learn, to_check = self._by_class(pictures)
         held_out = self._by_class(check)[1] if check else {} if to_check is to_learn else to_check
-        return self._teach(
-            Lesson(domain, to_learn, held_out, method, settings, force, afresh, color), progress, on_first
-        )
+        lesson = Lesson(domain, to_learn, held_out, method, settings, force, afresh, color)
+        return self._teach(replace(lesson, flags=self.flags(_folder_of(pictures))), progress, on_first)
+
+    def flags(self, files: Path | None = None, table: Path | None = None) -> Flags:
+        return flags_of(self.site, self.name, self._view, files, table)
 
     def prepare(self, lesson: Lesson, unfinished: LessonRun | None = None) -> LessonRun:
+        lesson = replace(lesson, flags=lesson.flags or self.flags())
         return LessonRun(self.store, lesson, self.framing, self.unknown_threshold, unfinished)
 
     def correct(
@@ -250,8 +260,10 @@ class Classifier:
 
         It is not activated if the guard objects. `domain` is by default the known one that the picture is most like.
         """
-        crop = self.framing.crop(picture, self.store.version().backbone.image_size, color)
-        return self.store.correct(crop, label, domain, self.unknown_threshold)
+        crop, view = self.framing.crop(picture, self.store.version().cut, color), self.view
+        return self.store.correct(
+            crop, label, domain, self.unknown_threshold, lambda found: confident(found, view) if view else found
+        )
 
     def add_class(
         self,
@@ -295,6 +307,17 @@ class Classifier:
         self.site.change_view(self.require_view().name, None, {"region": area and np.array(area).tolist()})
         return self.status()
 
+    def set_least_confidence(self, name: str, share: float) -> None:
+        """For the view that was named, or all of the classifier's. With 0, the class has none."""
+        version = self.store.version()
+        name = version.class_names[version.class_index(name)]
+        views = [self.require_view()] if self._view else [*self.site.setup().views.values()]
+        for view in (each for each in views if each.home == self.home):
+            least = {key: own for key, own in view.least_confidence.items() if name_key(key) != name_key(name)}
+            self.site.change_view(
+                view.name, None, {"least_confidence": least | ({name: share} if share else {}) or None}
+            )
+
     def require_view(self) -> View:
         """The one that was named, or the classifier's only one."""
         own = [view.name for view in self.site.setup().views.values() if view.home == self.home]
@@ -332,9 +355,19 @@ class Classifier:
         """Write the active version as one file. The settings, such as the camera and the broker, are not in it."""
         transfer.save_version(self.store.version(), Path(file).absolute(), with_backbone)
 
-    def merge(self, *files: StrPath) -> transfer.Merged:
-        """Add what these saved versions learned, as one new version. What they share with this one counts once."""
-        return transfer.merge_versions(self.store.written_home(), [Path(file) for file in files])
+    def merge(self, *files: StrPath, check: Labelled | None = None) -> transfer.Merged:
+        """Add what these saved versions learned, as one new version. What they share with this one counts once.
+
+        It is not activated if it is worse on the pictures to `check` with.
+        """
+        home, paths = self.store.written_home(), [Path(file) for file in files]
+        pictures = self._by_class(check)[1] if check else None
+
+        def checked(own: Version, draft: Version) -> Version:
+            shots, bench = Shots(own, pictures or {}, self.framing), self.store.bench(own, no_progress)
+            return checked_merge(own, draft, shots, bench, self.unknown_threshold)
+
+        return transfer.merge_versions(home, paths, check=checked if pictures else None)
 
     def export(
         self, out: StrPath, format: str = "onnx", *, with_corrections: bool = False, with_text: bool = False
@@ -389,6 +422,10 @@ class Classifier:
             if not _is_several(own):
                 raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
         return pictures, pictures
+
+
+def _folder_of(pictures: Labelled) -> Path | None:
+    return Path(pictures) if isinstance(pictures, str | os.PathLike) else None
 
 
 def _is_several(pictures: object) -> bool:

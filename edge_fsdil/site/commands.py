@@ -3,17 +3,23 @@
 import io
 import threading
 from concurrent.futures import Future, wait
+from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.frame import Frame
+from edge_fsdil.cameras.region import Area, corners_of, parse_area, written_area
+from edge_fsdil.cameras.shift import Shift
 from edge_fsdil.classifier.classifier import ConflictError, Correction
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.site.api import Classifier
 from edge_fsdil.site.config import View
+from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.frame_loop import FrameLoop
 from edge_fsdil.site.held import ROOM
+from edge_fsdil.site.position import Position
 from edge_fsdil.site.states import Edit, Reading, Row
 
 _ANSWER_SECONDS = 60.0  # from the frame on
@@ -57,7 +63,7 @@ class ViewCommands:
             own = self._view(view)
             crop = self._table.rows[own.name].reading.crop
         classifier = Classifier(self._site, view=own.name)
-        if not crop or (crop.region, len(crop.pixels)) != (own.region, classifier.store.version().backbone.image_size):
+        if not (crop and crop.fits(own.taught_region, classifier.store.version().cut)):
             raise ConflictError(f"There is no current picture of {own.name!r}.", "Try again when it shows a state.")
         return classifier.correct(crop, label)
 
@@ -69,9 +75,8 @@ class ViewCommands:
         """Returns the views that were paused, since they have left the picture."""
         if (position := self._loop.position(camera)) is None:
             raise ConflictError(f"The camera {camera!r} is still being opened.", "Try again in a moment.")
-        with position.accepting() as shift:
-            paused = self._site.move_regions(camera, shift) if move_regions else []
-            position.watch(self._site.setup(), camera, may_begin=True)
+        with position.lock:
+            paused = accept(position, self._site, camera, move_regions)
             self._table.follow()  # before any frame comes unshifted
         if opened := self._loop.cameras.get(camera):
             opened.pace.restart()
@@ -120,6 +125,34 @@ class ViewCommands:
         self._pictures = {name: own for name, own in kept.items() if name in views and views[name].picture}
         for name in [name for name in self._judging if views.get(name) != edit.setup.views.get(name)]:
             self._judging.pop(name).set_exception(EdgeFsdilError(f"The view {name!r} was changed.", "Ask again."))
+
+
+def accept(position: Position, site: SiteFolder, camera: str, move_regions: bool) -> list[str]:
+    """Where the camera is now becomes its place, and every lesson still holds. Returns the views that have left it."""
+    setup, scene, shift = site.setup(), position.scene, position.shift
+    views = setup.views_of(camera) if move_regions and shift != Shift() else []
+    if not all(view.region for view in views):  # a whole picture cannot move along, so it is still put back
+        scene.accepted = scene.last = shift
+        scene.save()
+        return []
+    regions = {view.name: _moved(view.region, shift, setup.is_lone) for view in views if view.region}
+    scene.moved_regions |= {
+        parse_area(new): first for view in views if (new := regions[view.name]) and (first := view.taught_region)
+    }
+    scene.save()  # first, so that whoever reads the new regions knows them for the old
+    site.move_regions(regions)
+    scene.forget()
+    position.restart()
+    position.watch(site.setup(), camera, may_begin=True)
+    return [name for name, region in regions.items() if not region]
+
+
+def _moved(region: Area, shift: Shift, must_be_upright: bool) -> list[Any] | None:
+    corners = shift.moved(np.array(corners_of(region)))
+    if must_be_upright:
+        (left, top), (right, bottom) = corners.min(axis=0), corners.max(axis=0)
+        corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+    return written_area(corners, 4) if shift.shows(region) else None
 
 
 def fresh_frame(camera: Camera) -> Frame:

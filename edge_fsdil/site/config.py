@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -19,14 +19,15 @@ import msgspec
 from msgspec import Meta
 
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, HomeAssistant
-from edge_fsdil.cameras.frame import Frame
-from edge_fsdil.cameras.pictures import Crop
-from edge_fsdil.cameras.region import Area, Region, parse_area
+from edge_fsdil.cameras.frame import TORN, WAY_OUT, Frame
+from edge_fsdil.cameras.pictures import Crop, Cut, fine_jpeg
+from edge_fsdil.cameras.region import Area, Region, parse_area, within
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_CAMERAS, MAX_VIEWS
 from edge_fsdil.core.names import clean_name, find_name, name_key, quoted
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE
 from edge_fsdil.site.rules import VIEW_RULES, Meter, ViewRules
+from edge_fsdil.site.stored_scene import StoredScene, landmarks_file
 from edge_fsdil.versions.store import Home
 
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
@@ -47,6 +48,7 @@ LONE_KEYS = {
     **{key: ("views", key) for key in VIEW_RULES},
 }
 _SITE_REUSE_SECONDS = 30.0
+_DETAIL_SIZE = 640
 
 
 class Config(ViewRules, frozen=True):
@@ -64,7 +66,7 @@ class Config(ViewRules, frozen=True):
     device_config: str | None = None
     camera_warmup: Seconds = 2.0
     camera_timeout: Timeout = 3.0
-    hold: Seconds | None = None  # None: none for `infer`, 2 seconds for `serve`
+    hold: Seconds | None = None  # None: as in states.py
     skip_unchanged: Seconds | None = None  # None: never for a lone home, 30 seconds in a site
     unknown_threshold: Threshold = 1.0
     drift_after: Seconds = 300.0
@@ -73,7 +75,7 @@ class Config(ViewRules, frozen=True):
     token: str | None = None
     allowed_hosts: str = ""
     plain_http: bool = False
-    unsure_frames: Annotated[int, Meta(ge=0, le=500)] = 0
+    unsure_frames: Annotated[int, Meta(ge=0, le=500)] = 8
     name: str | None = None
     mqtt: str | None = None
     mqtt_password: str | None = None
@@ -140,7 +142,7 @@ class View:
     home: Path
     rotation: int  # its camera's
     region: Area | None
-    hold: float | None  # None leaves it to the command
+    hold: float | None  # None: as in states.py
     unknown_threshold: float
     # As in ViewRules:
     paused: bool = False
@@ -149,10 +151,30 @@ class View:
     least_confidence: dict[str, float] = field(default_factory=dict, hash=False)
     device_class: str | None = None
     on_class: str | None = None
+    first_region: Area | None = None  # where its region lay before it moved along with the camera
 
-    def crop(self, frame: Frame, size: int) -> Crop:
+    @property
+    def taught_region(self) -> Area | None:
+        """By which lessons and shots know it."""
+        return self.first_region or self.region
+
+    def crop(self, frame: Frame, cut: Cut) -> Crop:
         """The camera has turned the frame already."""
-        return Crop(frame.crop(self.region, size), region=self.region, time=frame.time)
+        pixels = frame.crop(within(self.region, cut.part), cut.size)
+        return Crop(pixels, self.name, self.taught_region, frame.time, cut.part)
+
+    def doubt_about(self, frame: Frame, cut: Cut) -> str | None:
+        return frame.doubt_about(within(self.region, cut.part))
+
+    def shot(self, frame: Frame, cut: Cut, with_detail: bool = False, source: str | None = None) -> Crop:
+        """A crop to learn from."""
+        if doubt := self.doubt_about(frame, cut):
+            raise EdgeFsdilError(
+                f"Nothing can be learned from {source or 'this picture'}, since {doubt}.",
+                "Use another picture." if doubt == TORN else WAY_OUT,
+            )
+        detail = fine_jpeg(frame.crop(self.region, min(_DETAIL_SIZE, max(frame.size)))) if with_detail else None
+        return self.crop(frame, cut)._replace(detail=detail)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +200,14 @@ class Setup:
 
     def views_of(self, camera: str) -> list[View]:
         return [view for view in self.views.values() if view.camera == camera]
+
+    def is_only_view(self, view: View) -> bool:
+        """Of its classifier."""
+        return sum(each.home == view.home for each in self.views.values()) == 1
+
+    def scene(self, camera: str) -> StoredScene:
+        regions = [view.region for view in self.views_of(camera) if view.region]
+        return StoredScene(landmarks_file(self.file.parent, camera), self.cameras[camera], regions)
 
     def view(self, name: str | None) -> View:
         return self.views[choose_name(name, self.views, "view")]
@@ -257,6 +287,11 @@ def parse_setup(stored: dict[str, Any], file: Path, flags: dict[str, Any], needs
                 unknown_threshold=view.unknown_threshold or config.unknown_threshold,
                 **view.rules(),
             )
+    moved = {name: StoredScene(landmarks_file(file.parent, name), own).moved_regions for name, own in cameras.items()}
+    views = {
+        name: replace(view, first_region=view.region and moved[view.camera].get(view.region))
+        for name, view in views.items()
+    }
     for name, meter in meters.items():
         with _blaming("reading", name, file):
             meters[name] = meter.checked(name, [choose_name(view, views, "view") for view in meter.views])

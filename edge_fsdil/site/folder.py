@@ -18,15 +18,14 @@ import numpy as np
 
 from edge_fsdil.cameras.address import CameraAddress
 from edge_fsdil.cameras.region import Quad, corners_of, parse_area, turned_points, written_area
-from edge_fsdil.cameras.shift import Shift
 from edge_fsdil.classifier.classifier import ClassifierStore, EngineSettings
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import locked, stamp_of, write_edit
 from edge_fsdil.core.names import clean_name, name_key
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, StrPath, home_path
 from edge_fsdil.site.config import LONE_KEYS, LONE_NAME, Setup, choose_name, parse_setup, read_setup
-from edge_fsdil.site.landmark_store import landmarks_file
 from edge_fsdil.site.rules import VIEW_RULES, class_changes, follow_classes, follow_views
+from edge_fsdil.site.stored_scene import landmarks_file
 from edge_fsdil.site.toml_text import NAMED_TABLES, rewritten
 from edge_fsdil.versions.store import POINTER_FILE, VERSIONS_FOLDER, Home
 from edge_fsdil.versions.version import Version
@@ -207,26 +206,17 @@ class SiteFolder:
         with suppress(OSError):
             landmarks_file(self.path, camera).unlink()
 
-    def move_regions(self, camera: str, shift: Shift) -> list[str]:
-        """All of a camera's, in one edit. Returns the views that have left the picture, which are paused instead."""
-        setup = self.setup()
-        changes: dict[str, Changes] = {}
-        for view in setup.views_of(camera):
-            if not shift.shows(view.region):
-                changes[view.name] = {"paused": True}
-            elif view.region and shift != Shift():
-                corners = shift.moved(np.array(corners_of(view.region)))
-                if setup.is_lone:  # its `roi` can only be upright
-                    (left, top), (right, bottom) = corners.min(axis=0), corners.max(axis=0)
-                    corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
-                changes[view.name] = {"region": written_area(corners, 4)}
-        if setup.is_lone and changes:
+    def move_regions(self, regions: dict[str, list[Any] | None]) -> None:
+        """Of a camera's views, in one edit. One that has left the picture has None, and is paused instead."""
+        changes: dict[str, Changes] = {
+            name: {"region": own} if own else {"paused": True} for name, own in regions.items()
+        }
+        if self.setup().is_lone and changes:
             self.change_view(LONE_NAME, None, changes[LONE_NAME])
         elif changes:
             with self.editing() as (_, views):
                 for name, own in changes.items():
                     _update(views[_key(views, name)], own)
-        return [name for name, own in changes.items() if "paused" in own]
 
     def add_views(self, camera: str, classifier: str | None, regions: list[tuple[str, Any]]) -> tuple[list[str], str]:
         """Returns their names and their classifier's, which by default is a new one."""

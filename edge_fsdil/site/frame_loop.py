@@ -50,9 +50,9 @@ class _Feed:
 
 
 class FrameLoop:
-    def __init__(self, site: SiteFolder, default_hold: float = 0.0, camera: str | None = None) -> None:
+    def __init__(self, site: SiteFolder, camera: str | None = None) -> None:
         """`camera` names the only one to watch."""
-        self.site, self.table, self._default_hold = site, StateTable(site), default_hold
+        self.site, self.table = site, StateTable(site)
         self._only = camera and choose_name(camera, self.table.setup.cameras, "camera")
         self.cameras: dict[str, Camera] = {}
         self._judges = Judges(self.table)
@@ -100,16 +100,21 @@ class FrameLoop:
             self._news.wait(_FOLLOW_SECONDS)
 
     def play(
-        self, paths: Sequence[Path], on_error: Callable[[EdgeFsdilError], object], frames: int | None = None
+        self,
+        paths: Sequence[Path],
+        on_error: Callable[[EdgeFsdilError], object],
+        frames: int | None = None,
+        usual_fps: float | None = None,
     ) -> Iterator[Reading]:
         """Files in a camera's place, turned as its frames are. Each stands alone; a recording keeps its own time."""
         files, name = listed_files(paths), choose_name(self._only, self.table.setup.cameras, "camera")
         if not self.table.setup.views_of(name):
             raise EdgeFsdilError(f"The camera {name!r} has no views.", "Add one in site.toml, or name another camera.")
         self._judges.open_all()
-        settings, position = self.table.setup.cameras[name], Position(self.table.setup, name, "files")
+        settings, position = self.table.setup.cameras[name], Position(self.table.setup, name, is_live=False)
         feed = self._feeds[name] = _Feed(position)
-        for item, seconds in read_ahead(decoded(files, settings.rotation, settings.fps)):
+        scene = self.table.setup.scene(name)
+        for item, seconds in read_ahead(decoded(files, settings.rotation, settings.fps or usual_fps)):
             if isinstance(item, EdgeFsdilError):
                 on_error(item)
                 continue
@@ -118,10 +123,9 @@ class FrameLoop:
             setup = self.table.setup
             self._track(feed, setup.views_of(name), [] if is_first else feed.trackers)
             is_recording = frame.offset is not None  # a picture has no earlier frame to be compared with
-            position.watch(setup, name, may_begin=True)
-            if is_first:
-                position.restart()
-            frame = position.steady(frame) if is_recording else position.steady_still(frame)
+            if is_first and is_recording:
+                position = Position(setup, name, is_live=False)
+            frame = position.steady(frame) if is_recording else scene.steady(frame)
             look = Look(frame, str(file), frame.offset or 0, time.monotonic() - seconds, setup, is_recording)
             readings = self._look(feed, look, feed.trackers)
             while feed.waiting:
@@ -230,8 +234,7 @@ class FrameLoop:
         for query in batch:
             self._feeds[query.tracker.view.camera].waiting.remove(query)
         self._feeds = {other: feed for other, feed in self._feeds.items() if other != name} | {name: self._feeds[name]}
-        size = judge.version.backbone.image_size
-        crops = [query.crop or query.tracker.view.crop(query.look.frame, size) for query in batch]
+        crops = [query.crop or query.tracker.view.crop(query.look.frame, judge.version.cut) for query in batch]
         thresholds = [query.tracker.view.unknown_threshold for query in batch]
         answers = answer(*judge, np.stack([crop.pixels for crop in crops]), thresholds)
         found = zip(batch, crops, answers, strict=True)
@@ -310,10 +313,8 @@ class FrameLoop:
         return [tracker.lose_camera(self.table) for tracker in lost if tracker not in known]
 
     def _track(self, feed: _Feed, views: list[View], known: list[ViewTracker]) -> None:
-        by_view, hold = {_judged_as(tracker.view): tracker for tracker in known}, self._default_hold
-        feed.trackers = [
-            by_view.get(_judged_as(view)) or ViewTracker(view, hold, index) for index, view in enumerate(views)
-        ]
+        by_view = {_judged_as(tracker.view): tracker for tracker in known}
+        feed.trackers = [by_view.get(_judged_as(view)) or ViewTracker(view, index) for index, view in enumerate(views)]
         feed.waiting = deque(query for query in feed.waiting if query.tracker in feed.trackers)
 
     def _release(self, camera: Camera) -> None:

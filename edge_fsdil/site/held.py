@@ -1,6 +1,5 @@
 """Every picture that `serve` holds on to. They live in memory only, within one bound, and follow the site's edits."""
 
-import io
 import itertools
 import logging
 import math
@@ -12,12 +11,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.likeness import is_unchanged, thumbnail
-from edge_fsdil.cameras.pictures import Crop
-from edge_fsdil.cameras.region import Area
+from edge_fsdil.cameras.pictures import Crop, fine_jpeg, to_pixels
+from edge_fsdil.cameras.region import Area, Region
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -37,11 +35,12 @@ ROOM = {
     "changes": 8 << 20,
 }
 MOST_SHOTS = 2_000
+UNSURE_BELOW = 0.7
 
 _MOST_MOMENTS = {"uploaded": 96, "seen": 32}  # of one view
 _MOST_RECENT, _MOST_FROZEN, _MOST_GROUPS = 8, 4, 8
 _MOST_NOTICES, _NOTICE_SECONDS = 3, 600
-_UNSURE_BELOW, _UNSURE_GAP_SECONDS = 0.7, 2.0
+_UNSURE_GAP_SECONDS = 2.0
 _BOOKKEEPING_BYTES = 600  # the objects around a picture
 
 # Distances between unit vectors.
@@ -62,23 +61,27 @@ class HeldPicture:
     time: float
     region: Area | None
     content: Array | bytes  # a shot's pixels; the others are fine JPEGs, in a fifth of the room
-    held_out: Crop | None = None  # a later frame of a shot's scene, for the accuracy before and after
+    part: Region | None = None  # as in Crop
+    detail: bytes | None = None
     id: int = field(default_factory=_new_id)
 
     @classmethod
     def compressed(cls, view: View, label: str | None, time: float, crop: Crop) -> "HeldPicture":
-        Image.fromarray(crop.pixels).save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling=0)
-        return cls(view.name, view.classifier, label, time, crop.region, encoded.getvalue())
+        return cls(view.name, view.classifier, label, time, crop.region, fine_jpeg(crop.pixels), crop.part)
+
+    @classmethod
+    def shot(cls, view: View, label: str, crop: Crop) -> "HeldPicture":
+        return cls(view.name, view.classifier, label, crop.time or 0, crop.region, crop.pixels, crop.part, crop.detail)
 
     @property
     def crop(self) -> Crop:
-        pixels = np.asarray(Image.open(io.BytesIO(self.content))) if isinstance(self.content, bytes) else self.content
-        return Crop(pixels, region=self.region, time=self.time)
+        pixels = to_pixels(self.content).array() if isinstance(self.content, bytes) else self.content
+        return Crop(pixels, self.view, self.region, self.time, self.part, self.detail)
 
     @property
     def nbytes(self) -> int:
         own = len(self.content) if isinstance(self.content, bytes) else self.content.nbytes
-        return own * (1 if self.held_out is None else 2) + _BOOKKEEPING_BYTES
+        return own + len(self.detail or b"") + _BOOKKEEPING_BYTES
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -138,6 +141,7 @@ class HeldPictures:
         self.shots: list[HeldPicture] = []  # that wait for a lesson
         self._aside: list[HeldPicture] = []  # shots of a class that only another version has
         self._kept: list[HeldPicture] = []  # for a correction
+        self._dropped: list[HeldPicture] = []  # the last few shots, for an Undo
         self.capturing: dict[str, float] = {}  # by view: how far its capture has come, from 0 to 1
         self._newest: dict[str, dict[str, list[HeldPicture]]] = {"recent": {}, "unsure": {}}  # by kind and view
         self._used = dict.fromkeys(self._newest, 0)
@@ -163,11 +167,12 @@ class HeldPictures:
             sets = [(own.kept, own.looks) for by_view in self._moments.values() if (own := by_view.get(view))]
         return [[kept[index] for index in group] for kept, looks in sets for group in group_by_look(looks)]
 
-    def find(self, numbers: Collection[int]) -> list[HeldPicture]:
+    def find(self, numbers: Collection[int], with_dropped: bool = False) -> list[HeldPicture]:
         """Those that are still held, which must be at least one."""
         with self.table.lock:
             lists = [self._kept, self.shots, *(own for by_view in self._newest.values() for own in by_view.values())]
             lists += [own.kept for by_view in self._moments.values() for own in by_view.values()]
+            lists += [self._dropped] * with_dropped
         if found := {picture.id: picture for own in lists for picture in own if picture.id in numbers}:
             return list(found.values())
         raise _gone(next(iter(numbers)))
@@ -217,12 +222,15 @@ class HeldPictures:
                 self._aside = []
         return added
 
-    def drop(self, numbers: Collection[int]) -> None:
-        self._rewrite(lambda picture: None if picture.id in numbers else picture)
+    def drop(self, numbers: Collection[int], may_return: bool = False) -> None:
+        with self.table.lock:
+            dropped = [shot for shot in self.shots if may_return and shot.id in numbers]
+            self._rewrite(lambda picture: None if picture.id in numbers else picture)
+            self._dropped = [*self._dropped, *dropped][-_MOST_RECENT:]
 
     def freeze(self, camera: str, frame: Frame) -> FrozenFrame:
         if (excess := 3 * math.prod(frame.size) / ROOM["frozen"]) > 1:
-            frame = Frame.of(frame.image().reduce(math.ceil(math.sqrt(excess))), frame.number, frame.time)
+            frame = replace(frame, pixels=to_pixels(frame.image().reduce(math.ceil(math.sqrt(excess)))))
         with self.table.lock:
             self._frozen = [*self._frozen, FrozenFrame(_new_id(), camera, frame)][-_MOST_FROZEN:]
             while len(self._frozen) > 1 and sum(3 * math.prod(one.frame.size) for one in self._frozen) > ROOM["frozen"]:
@@ -240,8 +248,7 @@ class HeldPictures:
         view = self.table.setup.views.get(name)
         if view is None or (version := self.table.versions.get(view.classifier)) is None:
             return False
-        is_alike = (crop.region, len(crop.pixels)) == (view.region, version.backbone.image_size)
-        return is_alike and classifier in (None, view.classifier)
+        return crop.fits(view.taught_region, version.cut) and classifier in (None, view.classifier)
 
     def _class_of(self, shot: HeldPicture) -> str:
         version = self.table.versions[shot.classifier]
@@ -258,7 +265,7 @@ class HeldPictures:
             self.add_recent(reading)
         if reading.look is not None:
             self.add_moment("seen", view, reading.look, reading.time, crop)
-        if most_unsure and (found.label is None or found.confidence < _UNSURE_BELOW):
+        if most_unsure and (found.label is None or found.confidence < UNSURE_BELOW):
             at, seen = self._last_unsure.get(view.name, (-math.inf, None))
             small = thumbnail(crop.pixels)
             if abs(reading.time - at) >= _UNSURE_GAP_SECONDS and (seen is None or not is_unchanged(seen, small)):
@@ -276,8 +283,12 @@ class HeldPictures:
         }
         classes = {name: _class_names(edit.versions.get(name), version) for name, version in versions.items()}
 
+        def is_kept(picture: HeldPicture) -> bool:
+            version = versions.get(picture.classifier)
+            return picture.view in views and bool(version and (picture.detail or picture.part == version.found_region))
+
         def followed(picture: HeldPicture) -> HeldPicture | None:
-            if picture.view not in views:
+            if not is_kept(picture):
                 return None
             label = classes[picture.classifier].get(picture.label or "")
             is_shot = not isinstance(picture.content, bytes)
@@ -291,22 +302,25 @@ class HeldPictures:
             return not (old and new) or (new.origin.action, new.parent) == ("remove class", old.number)
 
         dropped = [shot for shot in self.shots if followed(shot) is None]
-        aside = [*self._aside, *(shot for shot in dropped if shot.view in views and not is_removed(shot))]
+        aside = [*self._aside, *(shot for shot in dropped if is_kept(shot) and not is_removed(shot))]
         dropped = [shot for shot in dropped if shot not in aside]
-        aside = [replace(shot, view=views[shot.view]) for shot in aside if shot.view in views]
+        aside = [replace(shot, view=views[shot.view]) for shot in aside if is_kept(shot)]
         self._rewrite(followed)
         self.shots, self._aside = [*self.shots, *filter(has_class, aside)], [*itertools.filterfalse(has_class, aside)]
+        taught = {name for name, version in versions.items() if _has_learned(edit.versions.get(name), version)}
+        self.drop({each.id for each in self.newest("unsure", None) if each.classifier in taught})
         self._last_unsure.clear()
-        if moved := [shot for shot in dropped if shot.view not in views]:
+        if moved := [shot for shot in dropped if not is_kept(shot)]:
             what = "the region" if edit.setup.is_lone else quoted(sorted({shot.view for shot in moved}))
             self._tell(moved, f"{what} changed")
-        if nameless := [shot for shot in dropped if shot.view in views]:
+        if nameless := [shot for shot in dropped if is_kept(shot)]:
             self._tell(nameless, f"{quoted(dict.fromkeys(str(shot.label) for shot in nameless))} was removed")
 
     def _rewrite(self, change: Callable[[HeldPicture], HeldPicture | None]) -> None:
         """Replace each picture by what `change` makes of it, or drop it for None."""
         with self.table.lock:
-            self.shots, self._kept = (list(filter(None, map(change, own))) for own in (self.shots, self._kept))
+            lists = [list(filter(None, map(change, own))) for own in (self.shots, self._kept, self._dropped)]
+            self.shots, self._kept, self._dropped = lists
             for kind, by_view in self._newest.items():
                 lists = [new for own in by_view.values() if (new := list(filter(None, map(change, own))))]
                 self._newest[kind] = {own[0].view: own for own in lists}
@@ -345,7 +359,13 @@ def _gone(number: int) -> EdgeFsdilError:
 
 def _framing(view: View, versions: dict[str, Version | None]) -> tuple[object, ...]:
     version = versions.get(view.classifier)
-    return view.classifier, view.rotation, view.region, version and version.backbone.image_size
+    return view.classifier, view.rotation, view.taught_region, version and version.backbone.image_size
+
+
+def _has_learned(before: Version | None, after: Version | None) -> bool:
+    """Then it has other doubts."""
+    ids = [[lesson.ids for lesson in version.lessons] for version in (before, after) if version]
+    return len(ids) < 2 or ids[0] != ids[1]
 
 
 def _class_names(before: Version | None, after: Version | None) -> dict[str, str]:

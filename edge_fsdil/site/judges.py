@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.engines.encoder import Encoder
 from edge_fsdil.site.states import StateTable
 from edge_fsdil.versions.store import Home
@@ -60,7 +60,8 @@ class Judges:
             store = self.site.store(home)
             runtime = store.encoder(store.version()).runtime
             log.info("Running %s%s.", "" if self.table.setup.is_lone else f"{name!r} on ", runtime)
-        except EdgeFsdilError as error:
+        except Exception as failure:  # of any kind, or it would be opening for ever
+            error = as_ours(failure)
             if not quietly and name not in self.troubles:
                 log.warning("The classifier %r cannot run, so its views are unknown. %s", name, error)
             self.troubles[name], self._open_at[name] = error, time.monotonic() + _RETRY_SECONDS

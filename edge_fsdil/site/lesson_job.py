@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,13 +13,15 @@ import msgspec
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
 from edge_fsdil.core.child import Child, KilledError, Send
-from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.site.api import Classifier
 from edge_fsdil.site.held import HeldPicture, HeldPictures
 from edge_fsdil.site.priority import learning_running, lower_priority
+from edge_fsdil.site.states import Edit
 
 MARKER_FILE = "lesson-in-progress.json"  # so that the next start can tell what became of a lesson
+LAST_FILE = "last-lesson.json"  # what it found, without any picture
 _STOP_SECONDS = 5
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class JobStatus:
     phase: Literal["statistics", "refining"] | None = None
     results: dict[str, LearnResult] = field(default_factory=dict)  # so far, by classifier
     lost: bool = False  # the service stopped during the lesson
+    lesson_id: int | None = None  # among its version's, once that is active
 
 
 class _Marker(msgspec.Struct):
@@ -59,11 +62,22 @@ class LessonJob:
         self._child: Child | None = None
         self._is_skipping = self._is_stopping = False
         self._replaceable: dict[Path, tuple[set[int], LessonRun]] = {}  # by home: shots, and the run that learned them
-        self._doubted: _Taught | None = None  # the last lesson, if it has suspects
-        self.latest = self._lost_lesson() or JobStatus()
+        self._last: _Taught | None = None  # if it has suspects, or would gain by a tighter region
+        self._changed: set[int] = set()  # shots that were moved or dropped while they were being learned
+        self._learning: set[int] = set()
+        self.latest = self._lost_lesson() or self._last_lesson()
+        held.table.on_edit.append(self._on_edit)
 
     def is_running(self) -> bool:
         return self.latest.status == "running"
+
+    def is_in_use(self) -> bool:
+        """Whether the last lesson is its classifier's newest. Corrections and renamings leave it so."""
+        version = self._held.table.versions.get(self.latest.classifier or "")
+        return bool(version and version.lessons and self.latest.lesson_id in version.lessons[-1].ids)
+
+    def has_shots(self) -> bool:
+        return self._last is not None
 
     def start(self, classifier: Classifier, lesson: Lesson) -> JobStatus:
         """From the classifier's held shots, which go once they are learned. Refused ones stay, to be put right."""
@@ -74,22 +88,22 @@ class LessonJob:
             )
 
     def suspect(self, number: int) -> HeldPicture:
-        """A shot of the last lesson, which stays in memory until the next if any of its labels is suspect."""
-        for shot in self._doubted.shots if self._doubted else ():
+        """A shot of the last lesson."""
+        for shot in self._last.shots if self._last else ():
             if shot.id == number:
                 return shot
-        raise ConflictError(
-            "That lesson's shots are gone.", "If a label was wrong, undo the lesson and teach it again."
-        )
+        raise _shots_gone()
 
-    def amend(self, labels: Mapping[int, str | None]) -> JobStatus:
+    def amend(self, labels: Mapping[int, str | None], afresh: bool = False) -> JobStatus:
         """Learn the last lesson again, in its place, with these of its shots relabelled or, for None, dropped."""
         with self._lock:
             self._require_idle()
             changed = {number: replace(self.suspect(number), label=label) for number, label in labels.items()}
-            if not (changed and self._doubted):
+            if not (changed or afresh):
                 raise EdgeFsdilError("No shot was changed.", "Relabel or drop one first.")
-            classifier, lesson, shots, run = self._doubted
+            if not self._last:
+                raise _shots_gone()
+            classifier, lesson, shots, run = self._last
             if not run.can_be_replaced():
                 raise ConflictError(
                     "The classifier has changed since that lesson.", "Go back to its version first, or teach it again."
@@ -101,44 +115,19 @@ class LessonJob:
             self._held.drop(changed.keys() - {shot.id for shot in shots})
             if run.first:
                 self._replaceable[classifier.home] = {shot.id for shot in shots}, run
-            return self._start(classifier, replace(lesson, afresh=lesson.afresh and run.first is None), shots)
+            return self._start(classifier, replace(lesson, afresh=afresh or (lesson.afresh and not run.first)), shots)
 
-    def _require_idle(self) -> None:
-        if self.is_running():
-            raise ConflictError("It is learning already.", "Wait for that to end.")
-
-    def _start(self, classifier: Classifier, lesson: Lesson, shots: list[HeldPicture]) -> JobStatus:
-        if not shots:
-            raise EdgeFsdilError("There are no shots to learn from.", "Capture some of each class first.")
-        by_label: dict[str, list[HeldPicture]] = {}
-        for shot in shots:
-            by_label.setdefault(str(shot.label), []).append(shot)
-        full = replace(
-            lesson,
-            pictures={label: [shot.crop for shot in own] for label, own in by_label.items()},
-            held_out={label: [shot.held_out for shot in own if shot.held_out] for label, own in by_label.items()},
-            names={label: [str(shot.id) for shot in own] for label, own in by_label.items()},
-        )
-        numbers, classes = {shot.id for shot in shots}, self._classes_of_shots(classifier)
-        # The shots of a lesson that failed half-way or is amended are in the sums, and must not count twice.
-        earlier, replaced = self._replaceable.get(classifier.home, (set(), None))
-        run = classifier.prepare(full, replaced if earlier & numbers else None)
-        self._mark(lesson.domain, is_answering=False)
-        self._is_skipping, self._doubted = False, None
-        self.latest = started = JobStatus(
-            "running", "Starting", classifier=classifier.name, domain=lesson.domain, phase="statistics"
-        )
-        arguments = _Taught(classifier, lesson, shots, run), {number: classes.get(number) for number in numbers}
-        self._thread = threading.Thread(target=self._run, args=arguments, name="lesson", daemon=True)
-        self._thread.start()
-        return started
+    def follow_change(self, numbers: Collection[int]) -> None:
+        """Of shots, under the table's lock. A lesson that has them begins again, in its own place."""
+        if changed := self._learning.intersection(numbers):
+            self._changed |= changed
+            self.skip()
 
     def skip(self) -> None:
         """Train no more prompts: what the sums have learned stays."""
-        with self._lock:
-            self._is_skipping = True
-            if self._child:
-                self._child.kill()
+        self._is_skipping = True
+        if child := self._child:
+            child.kill()
 
     def close(self) -> None:
         """For the end of the process. The next start tells of a lesson that this cuts short."""
@@ -147,52 +136,100 @@ class LessonJob:
         if self._thread:
             self._thread.join(_STOP_SECONDS)
 
-    def _classes_of_shots(self, classifier: Classifier) -> dict[int, int | None]:
-        """By ids, which a renaming leaves alone."""
-        with self._held.table.lock:
-            version = self._held.table.versions.get(classifier.name)
-            ids = {entry.name: entry.id for entry in version.classes} if version else {}
-            return {shot.id: ids.get(shot.label or "") for shot in self._held.shots}
+    def _require_idle(self) -> None:
+        if self.is_running():
+            raise ConflictError("It is learning already.", "Wait for that to end.")
 
-    def _run(self, taught: _Taught, classes: dict[int, int | None]) -> None:
-        classifier, run = taught.classifier, taught.run
-        home, numbers = classifier.home, set(classes)
+    def _on_edit(self, edit: Edit) -> None:
+        if self.is_running() and self.latest.lesson_id is not None and not self.is_in_use():  # it was rolled back
+            self.skip()
 
-        def on_first(result: LearnResult) -> None:
-            self._replaceable[home] = numbers, run
-            self._mark(result.domain, is_answering=True)
-            self._take_in(result)
+    def _start(self, classifier: Classifier, lesson: Lesson, shots: list[HeldPicture]) -> JobStatus:
+        taught = self._prepared(classifier, lesson, shots)
+        started, self._thread = (
+            self.latest,
+            threading.Thread(target=self._run, args=[taught], name="lesson", daemon=True),
+        )
+        self._thread.start()
+        return started
 
+    def _prepared(self, classifier: Classifier, lesson: Lesson, shots: list[HeldPicture]) -> _Taught:
+        if not shots:
+            raise EdgeFsdilError("There are no shots to learn from.", "Capture some of each class first.")
+        by_label: dict[str, list[HeldPicture]] = {}
+        for shot in shots:
+            by_label.setdefault(str(shot.label), []).append(shot)
+        full = replace(
+            lesson,
+            pictures={label: [shot.crop for shot in own] for label, own in by_label.items()},
+            names={label: [str(shot.id) for shot in own] for label, own in by_label.items()},
+        )
+        # The shots of a lesson that failed half-way or is amended are in the sums, and must not count twice.
+        numbers, (earlier, replaced) = (
+            {shot.id for shot in shots},
+            self._replaceable.get(classifier.home, (set(), None)),
+        )
+        self._is_skipping, self._learning, self._changed = False, numbers, set()
+        run = classifier.prepare(full, replaced if earlier & numbers else None)
+        self._mark(lesson.domain, is_answering=False)
+        self._last = None
+        self.latest = JobStatus(
+            "running", "Starting", classifier=classifier.name, domain=lesson.domain, phase="statistics"
+        )
+        return _Taught(classifier, lesson, shots, run)
+
+    def _run(self, taught: _Taught) -> None:
         try:
-            with learning_running(), _reporting(self._take_in):
-                result = run.run(self._advance, on_first, self._finish_in_child)
-            self._take_in(result)
-            self._doubted = taught if result.suspects else None
-            if result.activated:
-                self._replaceable.pop(home, None)
-                run.first = classifier.store.home.read(result.version)  # the child may have put another in its place
-                now = self._classes_of_shots(classifier)
-                self._held.drop({number for number, _ in classes.items() & now.items()})
-                if numbers & {shot.id for shot in self._held.shots}:
-                    self._take_in("Shots that were moved meanwhile were learned as they had been, and still wait.")
+            while shots := self._learn(taught):
+                taught = self._prepared(taught.classifier, replace(taught.lesson, afresh=False), shots)
         except Exception as error:
             if self._is_stopping:
                 return
-            is_ours = isinstance(error, EdgeFsdilError)
-            message = str(error) if is_ours else f"{type(error).__name__}: {summarize(error)}."
-            if run.first:
-                message += f" Version {run.first.number}, from the sums alone, answers meanwhile."
-            log.warning("%s", message, exc_info=not is_ours)
+            message = str(as_ours(error))
+            if first := taught.run.first:
+                message += f" Version {first.number}, from the sums alone, answers meanwhile."
+            log.warning("%s", message, exc_info=not isinstance(error, EdgeFsdilError))
             self._take_in({"error": message})
+        self._learning = set()
         self._unmark()
         self._take_in({"status": "failed" if self.latest.error else "done", "phase": None})
 
+    def _learn(self, taught: _Taught) -> list[HeldPicture]:
+        """Returns the shots with which to learn it again, if some were changed meanwhile."""
+        (classifier, _, shots, run), numbers = taught, self._learning
+
+        def on_first(result: LearnResult) -> None:
+            run.first = classifier.store.home.read(result.version)  # the child may have put another in its place
+            self._replaceable[classifier.home] = numbers, run
+            self._held.table.follow()
+            self._take_in({"lesson_id": run.first.lessons[-1].ids[0]})
+            self._mark(result.domain, is_answering=True)
+            self._take_in(result)
+
+        with learning_running(), _reporting(self._take_in):
+            result = run.run(self._advance, on_first, self._finish_in_child)
+        on_first(result) if result.activated else self._take_in(result)
+        self._last = taught if result.suspects or any(step.kind == "region" for step in result.advice) else None
+        if not result.activated:
+            return []
+        with self._held.table.lock:
+            if self._changed and run.can_be_replaced():
+                if shots := [shot for shot in self._held.shots if shot.id in numbers]:
+                    return shots
+                classifier.store.rollback(only_from=result.version)
+            self._held.drop(numbers - self._changed)
+        del self._replaceable[classifier.home]
+        told = replace(result, answers=[], report=result.report and replace(result.report, mistakes=[]))
+        kept = replace(self.latest, status="idle", phase=None, results={classifier.name: told})
+        with suppress(EdgeFsdilError):  # a full disk takes nothing from the lesson
+            write_atomically(self._marker_path.with_name(LAST_FILE), msgspec.json.encode(kept))
+        return []
+
     def _finish_in_child(self, run: LessonRun) -> LearnResult:
-        with self._lock:
-            self._child = child = Child(f"{__name__}:finish_lesson", run, "Learning")
-            lower_priority(child.pid)  # from here, so that even its imports hold up no frame
-            if self._is_skipping:
-                child.kill()
+        self._child = child = Child(f"{__name__}:finish_lesson", run, "Learning")
+        lower_priority(child.pid)  # from here, so that even its imports hold up no frame
+        if self._is_skipping:
+            child.kill()
         self._take_in({"phase": "refining", "stage": "Starting", "done": 0, "total": 0})
         try:
             for message in child.messages(object):
@@ -230,6 +267,12 @@ class LessonJob:
         with suppress(OSError):
             self._marker_path.unlink()
 
+    def _last_lesson(self) -> JobStatus:
+        try:
+            return msgspec.json.decode(self._marker_path.with_name(LAST_FILE).read_bytes(), type=JobStatus)
+        except (OSError, msgspec.MsgspecError):
+            return JobStatus()
+
     def _lost_lesson(self) -> JobStatus | None:
         try:
             marker = msgspec.json.decode(self._marker_path.read_bytes(), type=_Marker)
@@ -243,6 +286,10 @@ class LessonJob:
         )
         log.warning("%s", error)
         return JobStatus("failed", error=error, domain=marker.domain, lost=True)
+
+
+def _shots_gone() -> ConflictError:
+    return ConflictError("That lesson's shots are gone.", "If a label was wrong, undo the lesson and teach it again.")
 
 
 def finish_lesson(run: LessonRun, send: Send) -> None:

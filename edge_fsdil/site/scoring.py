@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_fsdil.cameras.frame import Frame
-from edge_fsdil.cameras.frigate import PastFrame
-from edge_fsdil.cameras.pictures import Color, Crop, Enclosed
+from edge_fsdil.cameras.pictures import Color, Crop, Cut, Enclosed
 from edge_fsdil.classifier.classifier import ClassifierStore, answer
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import quoted
+from edge_fsdil.learning.advice import advice_for
+from edge_fsdil.learning.framing import Framing
 from edge_fsdil.learning.report import Answered, Score
-from edge_fsdil.learning.shots import Framing, PicturesByClass
+from edge_fsdil.learning.shots import PicturesByClass
 from edge_fsdil.learning.workbench import Progress
 from edge_fsdil.site.config import View, choose_name
+from edge_fsdil.site.flags import flags_of
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.position import Position
-from edge_fsdil.site.shots import LabelledView, labelled_views
+from edge_fsdil.site.labelled import LabelledView, labelled_views, with_frames
 from edge_fsdil.site.states import confident
 from edge_fsdil.versions.version import Version
 
@@ -35,7 +35,6 @@ class _ToScore(NamedTuple):
     label: str
     crop: Crop
     view: View | None
-    doubt: str | None = None  # why the view would not judge it at all
 
 
 def score_pictures(
@@ -50,7 +49,7 @@ def score_pictures(
     """`threshold` is for when there is no view."""
     version = store.version()
     named, to_cut = tee((label, *numbered) for label, own in pictures.items() for numbered in enumerate(own, 1))
-    cut = framing.crops((picture for *_, picture in to_cut), version.backbone.image_size, color)
+    cut = framing.crops((picture for *_, picture in to_cut), version.cut, color)
     crops = (
         _ToScore(
             str(picture) if isinstance(picture, str | os.PathLike | Enclosed) else f"picture {number} of {label!r}",
@@ -70,7 +69,7 @@ def score_table(
     setup, rows = site.setup(), dict[str, list[tuple[LabelledView, str]]]()
     known: dict[str, Collection[str]] = {"camera": setup.cameras, "view": setup.views, "classifier": setup.homes}
     wanted = {kind: choose_name(name, known[kind], kind) for kind, name in only.items() if name is not None}
-    for classifier, by_label in labelled_views(setup, table, frames, None).items():
+    for classifier, by_label in labelled_views(setup, table, frames, None, only.get("view")).items():
         for label, own in by_label.items():
             for each in own:
                 about = {"camera": each.view.camera, "view": each.view.name, "classifier": classifier}
@@ -81,25 +80,20 @@ def score_table(
     stores = {name: site.store(setup.homes[name]) for name in rows}  # an empty home is refused before any work
     places = {name: place for place, name in enumerate(setup.views)}
 
-    positions = {name: Position(setup, name, "files") for name in setup.cameras}  # a score stores no landmarks
-
-    def crops(own: list[tuple[LabelledView, str]], size: int) -> Iterator[_ToScore]:
-        by_frame: dict[tuple[Path | PastFrame, str], list[tuple[LabelledView, str]]] = {}
-        for each, label in sorted(own, key=lambda row: (row[0].file.name, places[row[0].view.name])):
-            by_frame.setdefault((each.file, each.view.camera), []).append((each, label))
-        for (file, camera), of_frame in by_frame.items():
-            if isinstance(file, Path):
-                name, frame = str(file), Frame.of(file, 0, 0, setup.cameras[camera].rotation)
-            else:
-                name, frame = file.name, file.fetch()
-            frame = positions[camera].steady_still(frame)
-            for each, label in of_frame:
-                yield _ToScore(name, label, each.view.crop(frame, size), each.view, frame.doubt_about(each.view.region))
+    def crops(own: list[tuple[LabelledView, str]], cut: Cut) -> Iterator[_ToScore]:
+        labels = dict(sorted(own, key=lambda row: (row[0].file.name, places[row[0].view.name])))
+        for each, frame in with_frames(setup, labels):
+            view = each.view
+            yield _ToScore(
+                each.frame_name, labels[each], view.crop(frame, cut)._replace(doubt=view.doubt_about(frame, cut)), view
+            )
 
     scores = {}
     for name, store in stores.items():
-        cut = crops(rows[name], (version := store.version()).backbone.image_size)
-        scores[name] = _score(store, version, cut, setup.config.unknown_threshold, progress, len(rows[name]))
+        cut = crops(rows[name], (version := store.version()).cut)
+        score = _score(store, version, cut, setup.config.unknown_threshold, progress, len(rows[name]))
+        flags = flags_of(site, name, only.get("view"), frames, table)._replace(has_more=True)
+        scores[name] = replace(score, advice=advice_for(version, None, score, None, flags))
     return scores
 
 
@@ -119,8 +113,8 @@ def _score(
             images = np.stack([each.crop.pixels for each in batch])
             thresholds = [each.view.unknown_threshold if each.view else threshold for each in batch]
             answers = answer(version, encoder, images, thresholds)
-            for (name, label, _, view, doubt), given in zip(batch, answers, strict=True):
-                plain = replace(given.prediction, label=None, reason=doubt) if doubt else given.prediction
+            for (name, label, crop, view), given in zip(batch, answers, strict=True):
+                plain = given.prediction.unless(crop.doubt)
                 found = confident(plain, view) if view else plain
                 row = Answered(name, label, found.label, found.probabilities, found.novelty, reason=found.reason)
                 row = replace(row, withheld=None if found.label else plain.label)

@@ -3,9 +3,12 @@
 import logging
 import threading
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from edge_fsdil.cameras.pictures import Crop
@@ -18,6 +21,8 @@ from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.versions.version import Version
 
 _SETTLED_SHARE = 0.8
+# Seconds, where no `hold` is set. Something that passes is seen for a moment, and unknown as it comes and goes.
+_CLASS_HOLD, _UNKNOWN_HOLD = 0.3, 2.0
 _LEAST_DOUBTS = 5  # a slow camera needs a few frames to settle, however long they take
 BELOW_LEAST, UNSETTLED = "below its least confidence", "changing too often"
 _TOLD = ("label", "best", "confidence", "probabilities", "novelty", "entropy", "untaught")
@@ -30,6 +35,7 @@ class State:
     label: str | None
     available: bool = True
     reason: str | None = field(default=None, compare=False)  # why it has no label
+    began: float = field(default=0.0, compare=False)  # when it was first seen, by the clock of its frames
 
     @classmethod
     def of(cls, prediction: Prediction | None) -> "State":
@@ -72,24 +78,28 @@ class Debouncer:
     def is_steady(self) -> bool:
         return not self._doubts
 
-    def update(self, seen: State, now: float, hold: float) -> State:
+    def update(self, seen: State, now: float, hold: float | None) -> State:
         # The last state must not outlive the camera, and after that there is no state to protect.
         if not seen.available or not self.state.available:
             self._recent.clear()
             hold = 0
+        longest, hold = (_UNKNOWN_HOLD, _CLASS_HOLD if seen.label else _UNKNOWN_HOLD) if hold is None else (hold, hold)
         self._recent.append((now, seen))
-        while len(self._recent) > 1 and self._recent[1][0] <= now - hold:
+        while len(self._recent) > 1 and self._recent[1][0] <= now - longest:
             self._recent.popleft()
-        share = sum(state == seen for _, state in self._recent) / len(self._recent)
-        if self._recent[0][1] == seen and self._recent[0][0] <= now - hold and share >= _SETTLED_SHARE:
-            is_new_reason = all(state.reason == seen.reason for _, state in self._recent)
-            self.state = seen if seen != self.state or is_new_reason else self.state
+        first = max(bisect_right(self._recent, now - hold, key=itemgetter(0)) - 1, 0)
+        (began, oldest), window = self._recent[first], [state for _, state in islice(self._recent, first, None)]
+        if oldest == seen and began <= now - hold and window.count(seen) >= _SETTLED_SHARE * len(window):
+            if seen != self.state:
+                self.state = replace(seen, began=began)
+            elif seen.reason != self.state.reason and all(state.reason == seen.reason for state in window):
+                self.state = replace(self.state, reason=seen.reason)
         if not self._doubts:
             self._doubted_since = now
         self._doubts = 0 if seen == self.state else self._doubts + 1
-        if self._doubts >= _LEAST_DOUBTS and now - self._doubted_since > 2 * hold:
+        if self._doubts >= _LEAST_DOUBTS and now - self._doubted_since > 2 * longest and self.state.label:
             # Nothing has settled, and what was announced is no longer seen.
-            self.state = State(None, reason=UNSETTLED) if self.state.label else self.state
+            self.state = State(None, reason=UNSETTLED, began=self._doubted_since)
         return self.state
 
 
@@ -339,3 +349,28 @@ def only_changes(readings: Iterable[Reading]) -> Iterator[Reading]:
         if states.get(reading.view) != reading.held:
             states[reading.view] = reading.held
             yield reading
+
+
+class Lasted(NamedTuple):
+    view: str
+    state: str
+    start: float  # seconds into a recording
+    end: float
+    seconds: float
+
+
+def lasted_states(readings: Iterable[Reading]) -> list[Lasted]:
+    """Of one recording, the earliest first. A state counts from when it was first seen, not from when it had held."""
+    starts: dict[str, list[tuple[float, str]]] = {}
+    last = end = 0.0
+    for reading in readings:
+        own, now = starts.setdefault(reading.view, []), reading.offset or 0.0
+        if not own or own[-1][1] != reading.state:
+            own.append((max(reading.held.began, own[-1][0]) if own else 0.0, reading.state))
+        last, end = (now, 2 * now - last) if now > last else (last, end)  # the last frame lasts as the one before did
+    rows = (
+        Lasted(view, state, round(start, 2), round(stop, 2), round(round(stop, 2) - round(start, 2), 2))
+        for view, own in starts.items()
+        for (start, state), (stop, _) in pairwise([*own, (end, "")])
+    )
+    return sorted((row for row in rows if row.seconds or not end), key=lambda row: row.start)

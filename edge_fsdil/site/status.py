@@ -5,7 +5,7 @@ from typing import Any
 
 from edge_fsdil.cameras.region import Area
 from edge_fsdil.classifier.classifier import ClassifierStore
-from edge_fsdil.learning.shots import Framing
+from edge_fsdil.learning.framing import Framing
 from edge_fsdil.site.config import LONE_NAME, Setup, View
 
 
@@ -25,6 +25,7 @@ class Status:
     old_readout: bool = False  # it began in format 1, and reads only the embedding until `learn --afresh`
     stale_domains: list[str] = field(default_factory=list)  # taught through regions that are no longer watched
     untaught: list[str] = field(default_factory=list)  # the classes of which no picture was learned
+    found_region: list[float] | None = None  # the part of `roi` that it reads, if a lesson found that better
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def status_of(store: ClassifierStore, setup: Setup, framing: Framing, view: View
         damaged_version=named if is_damaged else None,
         stepped_down=store.step_down_reason(),
         old_readout=version.has_old_readout,
-        stale_domains=version.stale_domains(framing.watched),
+        stale_domains=version.stale_domains(framing.watched, framing.known_rotation),
         untaught=list(version.untaught),
+        found_region=list(version.found_region) if version.found_region else None,
     )

@@ -9,8 +9,9 @@ import numpy as np
 
 from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.likeness import THUMBNAIL_SIZE, is_unchanged
-from edge_fsdil.cameras.pictures import Crop
+from edge_fsdil.cameras.pictures import Crop, Cut
 from edge_fsdil.cameras.pixels import ArrayPixels
+from edge_fsdil.cameras.region import within
 from edge_fsdil.classifier.classifier import Answer
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.site.config import Setup, View
@@ -19,7 +20,7 @@ from edge_fsdil.site.states import PAUSED, UNAVAILABLE, Debouncer, Reading, Stat
 
 NOT_ASKED = State(None, reason="not asked yet")
 
-_UNTAUGHT_CROP_SIZE = 112
+_UNTAUGHT_CUT = Cut(112)
 _CELL_PIXELS, _FEWEST_CELLS = 12, 6  # along one side of a thumbnail
 _GOLDEN_RATIO = 0.618034
 
@@ -60,9 +61,9 @@ class _Answered(NamedTuple):
 
 
 class ViewTracker:
-    def __init__(self, view: View, default_hold: float, position: int) -> None:
+    def __init__(self, view: View, position: int) -> None:
         """`position` spreads the moments at which still views are refreshed, so that they do not queue up."""
-        self.view, self._hold = view, default_hold if view.hold is None else view.hold
+        self.view = view
         self._lifetime_share = 1 - position * _GOLDEN_RATIO % 1 / 2
         self._debouncer, self._unfamiliarity = Debouncer(), Unfamiliarity()
         self._last: _Answered | None = None
@@ -74,15 +75,15 @@ class ViewTracker:
         return self._last.judge.version.number if self._last else None
 
     def reuse_or_query(self, look: Look, judge: Judge | None) -> Reading | Query:
-        if doubt := look.frame.doubt_about(self.view.region):
+        if doubt := self.view.doubt_about(look.frame, judge.version.cut if judge else _UNTAUGHT_CUT):
             self._last = None
             self._unfamiliarity.pause()
             return self._reading(look, None, doubt=doubt)
         if judge is None:
-            return self._reading(look, self.view.crop(look.frame, _UNTAUGHT_CROP_SIZE))
+            return self._reading(look, self.view.crop(look.frame, _UNTAUGHT_CUT))
         if not (longest_reuse := look.may_reuse and not look.is_asked and look.setup.longest_reuse):
             return Query(self, look, judge, None)
-        thumbnail, last = self._thumbnail(look.frame), self._last
+        thumbnail, last = self._thumbnail(look.frame, judge.version.cut), self._last
         # Against the picture that was judged, not the previous frame, so that a slow fade adds up.
         before = last.thumbnail if last and last.judge == judge else None
         if not last or before is None or before.shape != thumbnail.shape or not is_unchanged(before, thumbnail):
@@ -102,7 +103,7 @@ class ViewTracker:
         """A view that waits to be asked shows what a new version makes of its last picture."""
         if not ((last := self._last) and judge):
             return None
-        if judge.version.backbone.image_size != len(last.crop.pixels):
+        if not last.crop.fits(last.crop.region, judge.version.cut):
             self._last, self.is_reported = None, False
             return None
         look = replace(last.look, frame=replace(last.look.frame, time=time.time()), taken=time.monotonic())
@@ -120,11 +121,12 @@ class ViewTracker:
         runtime = last.judge.encoder.runtime if last else None
         return replace(table.unavailable(self.view), runtime=runtime, drift=self._unfamiliarity.is_lasting)
 
-    def _thumbnail(self, frame: Frame) -> Array:
+    def _thumbnail(self, frame: Frame, cut: Cut) -> Array:
         """Coarser for a small view, since in cells of a few pixels a video's compression looks like change."""
-        left, top, right, bottom = self.view.region.box(*frame.size) if self.view.region else (0, 0, *frame.size)
+        area = within(self.view.region, cut.part)
+        left, top, right, bottom = area.box(*frame.size) if area else (0, 0, *frame.size)
         cells = round(math.sqrt((right - left) * (bottom - top)) / _CELL_PIXELS)
-        return frame.crop(self.view.region, min(max(cells, _FEWEST_CELLS), THUMBNAIL_SIZE)).astype(np.int16)
+        return frame.crop(area, min(max(cells, _FEWEST_CELLS), THUMBNAIL_SIZE)).astype(np.int16)
 
     def _reading(
         self,
@@ -139,7 +141,7 @@ class ViewTracker:
         seen, self.is_reported = State(None, reason=doubt) if doubt else State.of(prediction), True
         if look.is_asked:
             self._debouncer = Debouncer()  # which takes its first state at once
-        held = self._debouncer.update(seen, look.clock, 0 if at_once or not (judged or doubt) else self._hold)
+        held = self._debouncer.update(seen, look.clock, 0 if at_once or not (judged or doubt) else view.hold)
         if judged:
             self._unfamiliarity.update(
                 judged.answer.prediction.label is None, look.clock, look.setup.config.drift_after

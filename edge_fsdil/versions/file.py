@@ -55,6 +55,7 @@ class _LessonEntry(msgspec.Struct, frozen=True):
     ids: tuple[int, ...]
     absorbed: tuple[str, ...]
     outlines: tuple[Outline, ...]
+    rotation: int | None = None
 
 
 class _CorrectionEntry(msgspec.Struct, frozen=True, array_like=True):
@@ -74,6 +75,7 @@ class _Manifest(Summary, frozen=True, kw_only=True):
     tuning: Tuning
     lessons: tuple[_LessonEntry, ...]
     corrections: tuple[_CorrectionEntry, ...]
+    found_region: Region | None = None
 
 
 def require_known_format(found: int, place: Path) -> None:

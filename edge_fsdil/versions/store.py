@@ -12,7 +12,7 @@ import msgspec
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.files import locked, make_private_folder, stamp_of, write_atomically, writing
-from edge_fsdil.core.paths import CONFIG_FILE, StrPath, home_path
+from edge_fsdil.core.paths import CONFIG_FILE, LANDMARKS_FOLDER, StrPath, home_path
 from edge_fsdil.versions.file import (
     FORMAT,
     PART_SUFFIX,
@@ -136,8 +136,8 @@ class Home:
         with locked(self.path):
             self.require_empty()
             with writing(self.path):
-                is_shared = {entry.name for entry in self.path.iterdir()} - {".lock", CONFIG_FILE, STEP_DOWN_FILE}
-                if not is_shared:
+                ours = {".lock", CONFIG_FILE, STEP_DOWN_FILE, LANDMARKS_FOLDER}
+                if ours.issuperset(entry.name for entry in self.path.iterdir()):
                     self.path.chmod(0o700)
             make_private_folder(self._versions_path)
             self._write(version)

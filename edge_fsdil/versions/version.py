@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
+from edge_fsdil.cameras.pictures import Cut
 from edge_fsdil.cameras.region import Area, Region
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -16,7 +17,7 @@ from edge_fsdil.core.names import distinct_names, name_key, quoted
 from edge_fsdil.head.corrections import Points
 from edge_fsdil.head.head import Head
 from edge_fsdil.head.sums import Lessons, Outline, Spans, taught_ids
-from edge_fsdil.head.tuning import Tuning
+from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
 from edge_fsdil.head.vote import Linear, are_plain, voted
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts, See
@@ -74,6 +75,7 @@ class Origin(Struct, frozen=True):
     objections: tuple[str, ...] = ()
     swapped: tuple[tuple[str, str], ...] = ()  # the pairs of classes that the objections call swapped
     label: str | None = None  # the class that a correction gave
+    sender: str | None = None  # the device or the files that a merge took from
     cautions: tuple[str, ...] = ()  # what its owner should know, though it is no reason to refuse the version
 
 
@@ -95,6 +97,11 @@ class Version:
     lessons: Lessons = ()
     corrections: Points = ()
     former_head: Linear | None = None  # what an older format stored, which answers until the lessons change
+    found_region: Region | None = None  # the part of a view's picture that it reads, if a lesson found that better
+
+    @cached_property
+    def cut(self) -> Cut:
+        return Cut(self.backbone.image_size, self.found_region)
 
     @cached_property
     def class_ids(self) -> Array:
@@ -113,12 +120,15 @@ class Version:
     def latest_domain(self) -> str:
         return self.origin.domain or next(reversed(self.domains), "default")
 
-    def stale_domains(self, watched: Collection[Outline]) -> list[str]:
+    def stale_domains(self, watched: Collection[Outline], rotation: int | None = None) -> list[str]:
         """Those with a class that was never seen through any of the `watched` regions, or not since one moved."""
 
         def is_stale(domain: str) -> bool:
             own = [lesson for lesson in self.lessons if name_key(domain) in map(name_key, lesson.names)]
             current = [lesson for lesson in own if _is_watched(lesson.outlines, watched)]
+            current = [
+                lesson for lesson in current if None in (rotation, lesson.rotation) or lesson.rotation == rotation
+            ]
             seen = {each for lesson in own for each in lesson.outlines} - {()}
             has_moved = any(_overlap(old, new) for old in seen - {*watched} for new in {*watched} - seen - {()})
             return has_moved or len(taught_ids(current)) < len(taught_ids(own))
@@ -138,6 +148,12 @@ class Version:
     def taught(self) -> Array:
         """For each class, whether a lesson has shown it."""
         return np.isin(self.class_ids, taught_ids(self.lessons))
+
+    @property
+    def knows_only_normal(self) -> bool:
+        """It began with one class. Any other is known only from corrections, and all else reads unknown."""
+        began_alone = self.tuning.worst_share == FOR_ONE_CLASS.worst_share
+        return len(self.classes) == 1 or (began_alone and int(self.taught.sum()) == 1)
 
     @cached_property
     def untaught(self) -> tuple[str, ...]:
@@ -183,12 +199,22 @@ class Version:
         )
         if is_trained_alone or not lessons:
             return self.own_head
-        return voted(lessons, self.own_head, self.class_ids, self.spans, self.tuning, self.stops_early)
+        class_ids = self.class_ids[self.taught] if self.knows_only_normal else self.class_ids
+        return voted(lessons, self.own_head, class_ids, self.spans, self.tuning, self.stops_early)
 
     @cached_property
     def head(self) -> Head:
         linear = self.former_head or self.linear_for(self.lessons)
-        return Head(self.class_ids, linear, self.lessons, self.corrections, self.spans, self.tuning, self.stops_early)
+        return Head(
+            self.class_ids,
+            linear,
+            self.lessons,
+            self.corrections,
+            self.spans,
+            self.tuning,
+            self.stops_early,
+            self.knows_only_normal,
+        )
 
     def see(self, engine: See, images: Array) -> tuple[Array, Array]:
         """Its own features of images [batch, size, size, 3], and their patches."""

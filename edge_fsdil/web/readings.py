@@ -117,8 +117,7 @@ def _crops(service: Service, views: list[View], frozen: int | None) -> list[Crop
         frames = {(held := service.held.frozen(frozen)).camera: held.frame}
     if any(view.camera not in frames for view in views):
         raise EdgeFsdilError("That frozen frame does not show all of the digits.", "Leave `frozen` out.")
-    sizes = {view.name: service.classifier(view.classifier).store.version().backbone.image_size for view in views}
-    return [view.crop(frames[view.camera], sizes[view.name]) for view in views]
+    return [view.shot(frames[view.camera], service.classifier(view.classifier).store.version().cut) for view in views]
 
 
 def _changes(service: Service, body: ReadingChanges) -> dict[str, Any]:

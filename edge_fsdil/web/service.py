@@ -28,7 +28,6 @@ from edge_fsdil.site.states import Row, ViewState
 from edge_fsdil.versions.store import Home
 from edge_fsdil.web.gatekeeper import RefusedError, Uploads
 
-DEFAULT_HOLD_SECONDS = 2.0
 MOST_UPLOAD_PIXELS = 16_000_000  # a larger JPEG is decoded at a smaller scale
 JPEG: dict[str, Any] = {"response_class": Response, "responses": {200: {"content": {"image/jpeg": {}}}}}
 IMAGE_BODY = {
@@ -48,7 +47,7 @@ class Service:
     """`infer`'s frame loop, with everything that subscribes to its table. `parts` takes it apart in order."""
 
     def __init__(self, site: SiteFolder, parts: ExitStack) -> None:
-        self.site, self.loop = site, parts.enter_context(closing(FrameLoop(site, DEFAULT_HOLD_SECONDS)))
+        self.site, self.loop = site, parts.enter_context(closing(FrameLoop(site)))
         self.table, self._uploads = self.loop.table, Uploads()
         self.held = HeldPictures(self.table)
         self.commands = ViewCommands(self.loop)

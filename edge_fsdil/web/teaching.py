@@ -3,7 +3,9 @@
 import itertools
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,11 +15,12 @@ from pydantic import BaseModel, Field
 from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.frigate import PastFrame
 from edge_fsdil.cameras.pictures import Crop
-from edge_fsdil.classifier.classifier import ConflictError, Correction, VersionInfo
-from edge_fsdil.classifier.explanation import Explanation, explain, has_map
+from edge_fsdil.classifier.classifier import ConflictError, Correction, CorrectionInfo, VersionInfo
+from edge_fsdil.classifier.explanation import Explanation, has_map
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.core.limits import MAX_CAMERA_SHOTS, MAX_IMAGE_SIZE
-from edge_fsdil.learning.shots import Framing
+from edge_fsdil.learning.framing import Framing
+from edge_fsdil.outputs.fleet import Published
 from edge_fsdil.site.api import Status
 from edge_fsdil.site.config import View, choose_name
 from edge_fsdil.site.held import MOST_SHOTS, HeldPicture
@@ -69,7 +72,8 @@ class LearnBody(JsonBody):
 
 
 class AmendBody(JsonBody):
-    labels: Annotated[dict[int, str | None], Field(min_length=1, max_length=MOST_SHOTS)]
+    labels: Annotated[dict[int, str | None], Field(max_length=MOST_SHOTS)] = {}
+    afresh: bool = False
 
 
 class MqttBody(JsonBody):
@@ -105,15 +109,19 @@ def _listed(pictures: list[HeldPicture]) -> list[PictureInfo]:
     return [PictureInfo(**picture.summary) for picture in pictures]
 
 
-def _shot(view: View, label: str, crop: Crop, held_out: Crop | None = None) -> HeldPicture:
-    return HeldPicture(view.name, view.classifier, label, crop.time or 0, crop.region, crop.pixels, held_out)
-
-
-def _image_size(service: Service, view: View, label: str) -> int:
-    """An unknown class is refused before anything is captured."""
+def _cut_for(service: Service, view: View, label: str) -> Callable[[Frame], Crop]:
+    """An unknown class is refused before anything is captured. From a first shot on, the camera is followed."""
     version = service.classifier(view.classifier).store.version()
     version.class_index(label)
-    return version.backbone.image_size
+    if position := service.loop.position(view.camera):
+        position.may_begin = True
+    return partial(view.shot, cut=version.cut, with_detail=service.table.setup.is_only_view(view))
+
+
+def _drop(service: Service, numbers: set[int], may_return: bool) -> None:
+    with service.table.lock:
+        service.held.drop(numbers, may_return)
+        service.job.follow_change(numbers)
 
 
 def _latest_reading(service: Service, view: View) -> Reading:
@@ -132,27 +140,28 @@ def shots(service: Running, view: ViewFilter) -> list[PictureInfo]:
 @routes.post("/shots", status_code=201)
 def capture(service: Running, view: ChosenView, body: CaptureBody) -> list[PictureInfo]:
     """Take varied shots of a class over the next second or so."""
-    size, started, frames = _image_size(service, view, body.label), time.monotonic(), itertools.count(1)
+    cut, started, frames = _cut_for(service, view, body.label), time.monotonic(), itertools.count(1)
 
     def crop(frame: Frame) -> Crop:
-        share = min(next(frames) / (2 * body.count), time.monotonic() - started)  # two frames a shot, and a second
+        share = min(next(frames) / body.count, time.monotonic() - started)  # a frame a shot, and a second
         service.held.capturing[view.name] = round(min(share, 0.95), 2)
-        return view.crop(frame, size)
+        return cut(frame)
 
     try:
         taken = take_shots(service.camera(view.camera)[0], body.count, crop)
     finally:
         service.held.capturing.pop(view.name, None)
-    later = iter(taken.held_out)
-    return _listed(service.held.add_shots([_shot(view, body.label, one, next(later, None)) for one in taken.to_learn]))
+    return _listed(service.held.add_shots([HeldPicture.shot(view, body.label, one) for one in taken]))
 
 
 @routes.put("/shots")
 def label_many(service: Running, body: PictureLabels) -> list[PictureInfo]:
     """Give each of many pictures a class, by id and in one step: name a group of moments, or swap or move shots."""
     with service.table.lock:
-        found = service.held.find(body.labels)  # moments that have gone meanwhile are skipped
-        return _listed(service.held.add_shots([replace(one, label=body.labels[one.id]) for one in found]))
+        found = service.held.find(body.labels, with_dropped=True)  # moments that have gone meanwhile are skipped
+        added = service.held.add_shots([replace(one, label=body.labels[one.id]) for one in found])
+        service.job.follow_change(body.labels)
+    return _listed(added)
 
 
 @routes.delete("/shots", status_code=204)
@@ -160,7 +169,7 @@ def drop_all(service: Running, view: ViewFilter, classifier: str | None = None, 
     """Drop all shots, or those of a view, a classifier or a class."""
     classifier = classifier and service.site.choose_classifier(classifier)[0]
     own = (shot for shot in service.held.shots if view in (None, shot.view) and classifier in (None, shot.classifier))
-    service.held.drop({shot.id for shot in own if label in (None, shot.label)})
+    _drop(service, {shot.id for shot in own if label in (None, shot.label)}, may_return=False)
 
 
 @routes.get("/shots/{id}", **JPEG)
@@ -174,10 +183,9 @@ def why(service: Running, id: int) -> Explanation:
     """The active version's answer to a held picture, with where it is unusual and what spoke for the class."""
     held = service.held.find([id])[0]
     classifier = service.classifier(None, held.view)
-    version = classifier.store.version()
-    if not has_map(version):
+    if not has_map(classifier.store.version()):
         raise ConflictError("It has no map until its next lesson.", "Teach it one, and ask again.")
-    return explain(version, classifier.store.encoder(version), held.crop.pixels, classifier.unknown_threshold)
+    return classifier.explain(held.crop)
 
 
 @routes.put("/shots/{id}")
@@ -188,12 +196,13 @@ def label_one(service: Running, id: int, body: LabelBody) -> PictureInfo:
 
 @routes.delete("/shots/{id}", status_code=204)
 def drop(service: Running, id: int) -> None:
-    service.held.drop([service.held.find([id])[0].id])
+    """PUT brings back any of the last eight shots that were dropped like this."""
+    _drop(service, {service.held.find([id])[0].id}, may_return=True)
 
 
 @routes.get("/unsure")
 def unsure_frames(service: Running, view: ViewFilter) -> list[PictureInfo]:
-    """Recent doubtful frames with their best guess, if `unsure_frames` is set."""
+    """The newest frames that it was unsure of since its last lesson, with its best guess."""
     return _listed(service.held.newest("unsure", view))
 
 
@@ -210,7 +219,9 @@ async def upload(service: Running, view: ChosenView, request: Request, whole_fra
     def add(image: Image.Image) -> bool:
         classifier = service.classifier(None, view.name)
         ((crop, found),) = classifier.answers([image], classifier.framing if whole_frame else Framing())
-        return service.held.add_moment("uploaded", view, found.look, time.time(), crop._replace(region=view.region))
+        return service.held.add_moment(
+            "uploaded", view, found.look, time.time(), crop._replace(region=view.taught_region)
+        )
 
     return {"kept": await service.with_upload(request, add)}
 
@@ -235,7 +246,7 @@ def label_views(service: Running, id: int, body: ViewLabels) -> list[PictureInfo
     views = {view.name: view for view in service.table.setup.views_of(frozen.camera)}
     for name, label in body.labels.items():
         view = views[choose_name(name, views, "view")]
-        shots.append(_shot(view, label, view.crop(frozen.frame, _image_size(service, view, label))))
+        shots.append(HeldPicture.shot(view, label, _cut_for(service, view, label)(frozen.frame)))
     return _listed(service.held.add_shots(shots))
 
 
@@ -265,8 +276,11 @@ def suspect_picture(service: Running, id: int) -> Response:
 
 @routes.post("/learn/amend", status_code=202)
 def amend(service: Running, body: AmendBody) -> JobStatus:
-    """Learn the last lesson again, in its place, with these shots relabelled or, for null, dropped."""
-    return service.job.amend(body.labels)
+    """Learn the last lesson again, in its place, with these shots relabelled or, for null, dropped.
+
+    With `afresh` it replaces all earlier lessons, and looks for a tighter region.
+    """
+    return service.job.amend(body.labels, body.afresh)
 
 
 @routes.get("/recent")
@@ -302,6 +316,12 @@ def correct(service: Running, body: CorrectBody, view: ViewFilter) -> Correction
 def drop_correction(classifier: ChosenClassifier, version: int) -> Status:
     """Take away the correction that made this version, and keep everything since."""
     return classifier.drop_correction(version)
+
+
+@routes.get("/correct")
+def corrections(classifier: ChosenClassifier) -> list[CorrectionInfo]:
+    """Those that the active version holds, however old."""
+    return classifier.corrections()
 
 
 @routes.get("/mqtt")
@@ -347,6 +367,6 @@ def pin(classifier: ChosenClassifier, body: PinBody) -> None:
 
 
 @routes.post("/publish")
-def publish(service: Running, name: ClassifierName) -> dict[str, int]:
-    """Offer the active version to the fleet."""
-    return {"version": service.outputs.publish(name)}
+def publish(service: Running, name: ClassifierName) -> Published:
+    """Offer the active version to the fleet, and tell what its devices made of it."""
+    return service.outputs.publish(name)

@@ -14,13 +14,14 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from edge_fsdil.cameras.address import CameraSettings
+from edge_fsdil.cameras.region import within
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.outputs.history import Event, parse_since
 from edge_fsdil.site.api import framing_of
 from edge_fsdil.site.config import Setup, View, choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.lesson_job import JobStatus
+from edge_fsdil.site.lesson_job import LessonJob
 from edge_fsdil.site.rules import VIEW_RULES
 from edge_fsdil.site.states import Row, ViewState
 from edge_fsdil.web.gatekeeper import RefusedError
@@ -53,7 +54,7 @@ def overview(service: Running) -> Overview:
     with table.lock:
         table.follow()
         setup, versions, rows = table.setup, table.versions, table.rows
-    views, spare, watched = _of_setup(site, setup)
+    views, spare, framings = _of_setup(site, setup)
     classifiers: dict[str, Any] = {}
     for name, version in versions.items():
         trouble = service.loop.troubles.get(name)
@@ -63,7 +64,8 @@ def overview(service: Running) -> Overview:
             "classes": version.class_names if version else [],
             "untaught": version.untaught if version else (),
             "conditions": version.domains if version else [],
-            "stale": version.stale_domains(watched[name]) if version else [],
+            "stale": version.stale_domains(framings[name].watched, framings[name].known_rotation) if version else [],
+            "domain": version.latest_domain if version and version.lessons else None,
         }
         if version:
             backbone = version.backbone
@@ -71,6 +73,11 @@ def overview(service: Running) -> Overview:
                 "version": version.number,
                 "backbone": backbone.name,
                 "image_size": backbone.image_size,
+                "found_regions": {
+                    view.name: within(view.region, version.found_region)
+                    for view in setup.views.values()
+                    if version.found_region and view.classifier == name
+                },
             }
     problem, fleet = site.problem and str(site.problem), service.outputs.fleet
     return {
@@ -83,7 +90,8 @@ def overview(service: Running) -> Overview:
         "work": {
             "shots": [shot.summary for shot in held.shots],
             "capturing": held.capturing.copy(),
-            "lesson": _lesson(service.job.latest),
+            "lesson": _lesson(service.job),
+            "questions": [each.summary for each in held.newest("unsure", None)],
             "starting": service.starter.latest and asdict(service.starter.latest),
             "notices": held.notices(),
         },
@@ -301,13 +309,13 @@ def _changes(before: Overview, after: Overview) -> Overview:
 
 @lru_cache(maxsize=1)
 def _of_setup(site: SiteFolder, setup: Setup) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
-    """The views, the spare classifiers, and the regions that each classifier watches."""
+    """The views, the spare classifiers, and each classifier's framing."""
     keys = ("camera", "classifier", "region", *VIEW_RULES)
     views = {name: {key: getattr(view, key) for key in keys} for name, view in setup.views.items()}
     return (
         views,
         site.spare_classifiers(),
-        {name: framing_of(setup, home)[0].watched for name, home in setup.homes.items()},
+        {name: framing_of(setup, home)[0] for name, home in setup.homes.items()},
     )
 
 
@@ -324,19 +332,20 @@ def _camera(service: Service, name: str, settings: CameraSettings) -> dict[str, 
         "fps": settings.fps,
         "rotation": settings.rotation,
         "status": status,
-        "shift": round(100 * position.shift.size, 1) if position else 0,
+        "shift": round(100 * position.shift.distance(position.scene.accepted), 1) if position else 0,
         "moved": bool(position and position.is_too_far),
         "trouble": str(camera.trouble) if camera and camera.trouble else None,
     }
 
 
-def _lesson(job: JobStatus) -> dict[str, Any]:
+def _lesson(job: LessonJob) -> dict[str, Any]:
     """Without each shot's answer, which is too much to copy five times a second. /api/learn has them."""
+    latest = job.latest
     results = {
         name: replace(result, answers=[], report=result.report and replace(result.report, mistakes=[]))
-        for name, result in job.results.items()
+        for name, result in latest.results.items()
     }
-    return asdict(replace(job, results=results))
+    return asdict(replace(latest, results=results)) | {"in_use": job.is_in_use(), "has_shots": job.has_shots()}
 
 
 def _state(row: Row, view: View) -> dict[str, Any]:

@@ -101,7 +101,7 @@ function App() {
   useLayoutEffect(() => addEventListener("redraw", setDrawing), []);
   useEffect(() => toastProblem(null), [location.hash, site.connection, Object.values(site.cameras).map(({ status }) => status).join()]);
   const { Screen, tab, query } = currentScreen();
-  const { camera, view, classifier, seconds, back } = Object.fromEntries(new URLSearchParams(query));
+  const { camera, view, classifier, seconds, back, way } = Object.fromEntries(new URLSearchParams(query));
   const isOpen = Boolean(site.heard) && !site.isLocked;
   return html`<div class=${isOpen && !site.isLive ? "old" : ""}>
     <header>
@@ -112,7 +112,7 @@ function App() {
       <span id="link" role="status">${isOpen && (site.isLive ? "Live" : `No connection. As of ${new Date(site.heard).toLocaleTimeString()}`)}</span>
     </header>
     ${site.hasLoginEnded && problemNotice(LOGIN_ENDED)}${isOpen && html`<${Banners} />`}
-    <${Main} key=${isOpen && location.hash}><${Screen} ...${{ camera, view, classifier, seconds, back }} /><//>
+    <${Main} key=${isOpen && location.hash}><${Screen} ...${{ camera, view, classifier, seconds, back, way }} /><//>
     <${Toasts} /><${Sheets} />
   </div>`;
 }

@@ -109,6 +109,7 @@ export function VersionsCard({ classifier }) {
   const [pins, setPins] = useState(0);
   const news = [classifier, active, pins, site.work.lesson.results[classifier]?.version, site.connection];
   const { data: versions = [], problem } = useLoaded(async () => (started ? get("history", { classifier }) : []), news);
+  const { data: corrections = [] } = useLoaded(async () => (started ? get("correct", { classifier }) : []), news);
   const activate = (version) => send("POST", "rollback", { classifier }, { version });
   const pin = async ({ version, pinned }) => (await send("PUT", "pin", { classifier }, { version, pinned: !pinned }), setPins(pins + 1));
   async function use({ version, objections, ...chosen }) {
@@ -123,24 +124,27 @@ export function VersionsCard({ classifier }) {
     const made = await send("DELETE", "correct", { classifier, version });
     toast("That correction is dropped, and all since is kept.", { undo: () => send("POST", "undo", { classifier }, { version: made.version }) });
   }
-  // A version's parent is older than it, so one pass from the newest finds all that the active one builds on.
-  const builtOn = versions.reduceRight((found, { version, parent }) => (found.has(version) ? found.add(parent) : found), new Set([active]));
-  const hasCorrections = versions.some((one) => one.active && one.all_corrections > 0);
+  const dropButton = (one) => html`<${Button} class="small" label="Drop the correction of version ${one.version}" action=${() => drop(one)}>Drop<//>`;
   const control = (info, words = "Use") => (info.active ? html`<span class="badge">In use${words !== "Use" && ", unrefined"}</span>`
     : !info.damaged && html`<${Button} class="small" label="Use version ${info.version}" action=${() => use(info)}>${words}<//>`);
   const row = (info) => html`<li class="row" key=${info.version}>
-    <span><strong>${info.version}</strong> ${info.damaged ? "Damaged" : [ACTIONS[info.action] ?? info.action, info.domain].filter(Boolean).join(": ")}${info.label && `, to “${info.label}”`}
+    <span><strong>${info.version}</strong> ${info.damaged ? "Damaged" : [ACTIONS[info.action] ?? info.action, info.domain].filter(Boolean).join(": ")}${info.label && `, to “${info.label}”`}${info.sender && `: ${info.sender}`}
       <small>${dotted(info.created && clockTime(Date.parse(info.created) / 1000, { second: "2-digit" }), info.images > 1 && count(info.images, "shot"),
         info.after !== null && `${percent(info.after)} right`, info.parent && `builds on ${info.parent}`, info.objections.length && "refused")}</small>
     </span>${info.quick && control(info.quick, "Unrefined")}${control(info)}
-    ${info.action === "correct" && hasCorrections && builtOn.has(info.version) && html`
-      <${Button} class="small" label="Drop the correction of version ${info.version}" action=${() => drop(info)}>Drop<//>`}
+    ${corrections.some(({ version }) => version === info.version) && dropButton(info)}
     <${Button} class="small" label="${info.pinned ? "Unpin" : "Pin"} version ${info.version}" action=${() => pin(info)}>${info.pinned ? "Unpin" : "Pin"}<//>
   </li>`;
-  const publish = async () => toast(`Published version ${(await send("POST", "publish", { classifier })).version}.`);
+  const olderRow = (one) => html`<li class="row" key=${one.version}><span><strong>${one.version}</strong> Correction: ${one.domain}, to “${one.label}”</span>${dropButton(one)}</li>`;
+  const older = corrections.filter(({ version }) => versions.length > 0 && !versions.some((one) => one.version === version)).reverse();
+  async function publish() {
+    const { version, taken_by: taken, refused_by: refused, no_answer: silent } = await send("POST", "publish", { classifier });
+    const told = [["Taken by", taken], ["Refused by", Object.keys(refused)], ["No answer yet from", silent]].filter(([, devices]) => devices.length);
+    toast(`Offered version ${version}. ${told.map(([words, devices]) => `${words} ${quoted(devices)}.`).join(" ")}`, { seconds: 30 });
+  }
   return html`<${Card} title="Versions">
     ${quiet("Each lesson and correction makes one. Going back sets aside all that was learned since, and versions that are neither in use nor pinned are deleted in time.")}
-    ${problemNotice(problem)}<ul class="list versions">${versionRows(versions).map(row)}</ul>
+    ${problemNotice(problem)}<ul class="list versions">${versionRows(versions).map(row)}${older.map(olderRow)}</ul>
     ${started && site.about.fleet && html`<div class="buttons"><${Button} action=${publish}>Publish to ${site.about.fleet}<//></div>`}
   <//>`;
 }

@@ -15,6 +15,7 @@ export const isLoneHome = () => site.about.is_site === false; // one camera and 
 export const classesOf = (classifier) => site.classifiers[classifier]?.classes ?? [];
 export const stateOf = (view) => site.states[view] ?? { state: "unavailable", label: null, available: false };
 export const shotsWhere = (key, value) => site.work.shots.filter((shot) => shot[key] === value);
+export const questionsOf = (classifier) => site.work.questions.filter((picture) => picture.classifier === classifier);
 export const pictureKey = ({ id, time }) => `${id}@${time}`; // a restarted device gives out the same ids again
 
 export const redraw = () => void dispatchEvent(new Event("redraw"));

@@ -69,6 +69,10 @@ export function CameraPicture({ camera, frozen, views, look = liveLook, onTap, f
   const shape = ({ view, corners, color, words }) => html`<polygon key=${view} points=${corners.join(" ")} ...${control(view)}
     class=${site.views[view].region ? (color ? "" : "plain") : "whole"} style=${{ "--color": color ?? "#fff" }}
     aria-label=${words ? `${view}: ${words}` : view} />`;
+  const foundRegion = (view) => {
+    const region = site.classifiers[site.views[view].classifier]?.found_regions?.[view];
+    return region && html`<polygon points=${cornersOf(region).join(" ")} aria-label="The part that ${view} reads" />`;
+  };
   const nameTag = ({ view, corners }) => html`<div class="name" aria-hidden="true"
     style=${percentages(boxAround(corners), ["left", "top", "width", "height"])}><span>${view}</span></div>`;
   const { status, trouble } = site.cameras[camera] ?? {};
@@ -76,7 +80,8 @@ export function CameraPicture({ camera, frozen, views, look = liveLook, onTap, f
   return html`<div class="picture ${onTap ? "" : "close-up"}" style=${{ "--zoom": zoom, "--ratio": ratio }}>
     <div class="window" ref=${scroller}><div class="canvas">
       <${Picture} file=${frozen ?? frame} alt="The camera's picture" onLoad=${({ target }) => setRatio(target.naturalWidth / target.naturalHeight)} />
-      ${shapes(regions.sort((one, other) => (area(other) > 0.5) - (area(one) > 0.5)).map(shape))}${onTap && regions.map(nameTag)}${children}
+      ${shapes(regions.sort((one, other) => (area(other) > 0.5) - (area(one) > 0.5)).map(shape))}
+      ${shapes(views.map(foundRegion), { class: "found" })}${onTap && regions.map(nameTag)}${children}
     </div></div>
     ${onTap && html`<div class="zoom">
       <button type="button" aria-label="Zoom out" hidden=${zoom === 1} onClick=${() => zoomTo(zoom / 2)}>−</button>

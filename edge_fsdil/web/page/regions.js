@@ -66,8 +66,10 @@ function ViewForm({ camera, edit, parts, isAcross, change, open, finish }) {
 
   // Another row on a camera is likely to be like the first, but a single view is not.
   const neighbour = site.views[viewsWhere("camera", camera).findLast(stemOf)];
-  const classifier = edit.classifier ?? (shape === "row" && neighbour ? neighbour.classifier : "");
-  const known = [...names("classifiers"), ...site.about.spare_classifiers].map((name) => [name, `The same as “${titleOf(name)}”`]);
+  const spare = site.about.spare_classifiers.filter((name) => !site.classifiers[name]);
+  const namesake = spare.find((name) => name.toLowerCase() === edit.name.trim().toLowerCase()); // of a view that was removed
+  const classifier = edit.classifier ?? namesake ?? (shape === "row" && neighbour ? neighbour.classifier : "");
+  const known = [...names("classifiers").map((name) => [name, `The same as “${titleOf(name)}”`]), ...spare.map((name) => [name, `What “${name}” learned before`])];
   const shapes = [["box", "Box"], !isLoneHome() && ["slanted", "Slanted"], !views.length && ["row", "Row of bays"], ["whole", "Whole picture"]].filter(Boolean);
   const [row, isNamed] = [views.length === 1 ? rowOf(views[0]) : [], views.length < 2 && !isLoneHome()];
   const saving = (work) => async () => {
@@ -103,7 +105,7 @@ function ViewForm({ camera, edit, parts, isAcross, change, open, finish }) {
 // For a camera that has moved. The old position cannot be had back, so it asks first.
 export function AcceptPosition({ camera, ...rest }) {
   async function accept() {
-    const lines = ["Where it points now becomes its place, and its regions move along. A view that has left the picture is paused.", "If it was only knocked, turn it back instead."];
+    const lines = ["Where it points now becomes its place, and its regions move along. Every lesson and shot is kept. A view that has left the picture is paused.", "If it was only knocked, turn it back instead."];
     if (!(await confirm(`Accept the new position of “${camera}”?`, lines, "Accept it"))) return;
     const { paused } = await send("POST", "position", { camera }, {});
     toast(paused.length ? `Paused, since no longer in the picture: ${quoted(paused)}.` : "Accepted. Check that the regions are in place.", { seconds: 30 });
@@ -137,7 +139,7 @@ async function addViews(camera, name, regions, classifier, isRow) {
   return { classifier: added.classifier };
 }
 
-const waitingWords = (views) => {
+export const waitingWords = (views) => {
   const waiting = views.flatMap((view) => shotsWhere("view", view)).length;
   return waiting > 0 && `The ${count(waiting, "shot")} waiting for a lesson will be dropped.`;
 };
@@ -159,6 +161,7 @@ async function changeViews(camera, edit, regions) {
   const losses = [
     (isMoved || differs("classifier")) && waitingWords(views),
     taught.length > 0 && `It learned ${quoted(taught)} through the old region, and may need teaching again.`,
+    differs("classifier") && domains.length > 0 && `It no longer uses what it learned of ${quoted(domains)}. That is kept, and you can choose it again here.`,
     surplus.length > 0 && `${quoted(surplus)} will be removed.`,
   ];
   if (losses.some(Boolean) && !(await confirm("Change the view?", losses, "Change it"))) return;
@@ -169,9 +172,9 @@ async function changeViews(camera, edit, regions) {
   if (regions.length > views.length) await addViews(camera, edit.name, regions.slice(views.length), old[0].classifier, true);
   await until(() => site.views[saved[0]] && !site.views[surplus.at(-1)]);
   async function undo() {
-    for (const [index, view] of saved.entries()) await patchView(view, { region: old[index].region });
+    for (const [index, view] of saved.entries()) await patchView(view, { ...(isMoved && { region: old[index].region }), ...(differs("classifier") && { classifier: old[index].classifier }) });
   }
-  if (isMoved && regions.length === views.length) toast("The region is changed.", { undo });
+  if (isMoved ? regions.length === views.length : differs("classifier")) toast(isMoved ? "The region is changed." : "Its classes are changed.", { undo });
   return { renamed: [views[0], saved[0]] };
 }
 

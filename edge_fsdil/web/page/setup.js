@@ -4,7 +4,7 @@ import { ClassesCard, VersionsCard } from "./classifier.js";
 import { Button, Card, Field, Form, confirm, html, quiet, sheet, useLoaded, useState } from "./controls.js";
 import { classesOf, get, isLoneHome, names, request, send, site, until, viewsWhere } from "./device.js";
 import { Picture } from "./pictures.js";
-import { AcceptPosition } from "./regions.js";
+import { AcceptPosition, waitingWords } from "./regions.js";
 import { ReadingsCard } from "./readings.js";
 import { Sources, pickFromFrigate } from "./sources.js";
 import { count, dotted, go, link, titleOf } from "./words.js";
@@ -87,7 +87,8 @@ export function CameraForm({ camera, onDone }) {
     const isOtherPicture = views > 0 && ("source" in changes || "rotation" in changes);
     const lines = [
       "source" in changes && `The regions of its ${count(views, "view")} stay where they are. If the picture differs, their answers are wrong until you move them and teach again.`,
-      "rotation" in changes && "The regions turn with the picture. What they show turns too, so teach them again.",
+      "rotation" in changes && "Its views turn with the picture. What they show turns too, so teach them again.",
+      "rotation" in changes && waitingWords(viewsWhere("camera", camera)),
     ];
     if (isOtherPicture && !(await confirm("Change the camera's picture?", lines, "Change it, and check the regions"))) return;
     const { name } = await send(camera ? "PATCH" : "POST", "cameras", { camera }, changes);

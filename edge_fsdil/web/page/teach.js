@@ -1,9 +1,9 @@
-// Gathering shots for a lesson, in three ways: showing each class, tapping views on a frozen picture, naming what was seen.
-// A meter has a fourth, which learns at once: typing its number.
+// Gathering shots for a lesson, in four ways: showing each class, tapping views on a frozen picture, naming what was seen,
+// and answering its questions. A meter has a fifth, which learns at once: typing its number.
 
 import { ClassButtons, StartForm } from "./classifier.js";
-import { Button, Card, Check, Field, FileButton, Segments, dot, html, notice, problemNotice, quiet, toast, useLoaded, useState } from "./controls.js";
-import { OwnerError, PICTURE_GONE, classesOf, get, getFile, names, pictureKey, remembered, send, site, until, viewsWhere } from "./device.js";
+import { Button, Card, Check, Field, FileButton, Segments, dot, html, notice, problemNotice, quiet, toast, useLoaded, useRef, useState } from "./controls.js";
+import { OwnerError, PICTURE_GONE, classesOf, get, getFile, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, until, viewsWhere } from "./device.js";
 import { cornersOf } from "./geometry.js";
 import { LessonCard, relabel, waitingShots } from "./lesson.js";
 import { CameraPicture, HeldPicture } from "./pictures.js";
@@ -17,28 +17,28 @@ async function announce(shots) {
   toast(`Added ${count(shots.length, "shot")} to the lesson. Tap Learn when it has all of them.`);
 }
 
-export function TeachScreen({ classifier, view }) {
+export function TeachScreen({ classifier, view, way }) {
   if (!site.classifiers[classifier]) classifier = site.views[view]?.classifier ?? names("classifiers")[0];
   const [{ started, stale }, choices] = [site.classifiers[classifier], names("classifiers").map((name) => [name, titleOf(name)])];
   return html`
     ${choices.length > 1 && html`<${Segments} label="What to teach" options=${choices} value=${classifier} set=${(name) => go("teach", { classifier: name })} />`}
     ${stale.length > 0 && notice(staleWords(stale))}
     <div key=${classifier} class=${started ? "split" : "narrow"}>${started
-      ? html`<${Ways} classifier=${classifier} wanted=${view} />`
+      ? html`<${Ways} classifier=${classifier} wanted=${view} first=${way} />`
       : html`<${StartForm} classifier=${classifier} />`}
     </div>`;
 }
 
-function Ways({ classifier, wanted }) {
+function Ways({ classifier, wanted, first }) {
   const views = viewsWhere("classifier", classifier);
   const cameras = [...new Set(views.map((view) => site.views[view].camera))];
-  const [isMeter, canTap] = [hasDigits(classifier), views.length > 1 || cameras.some(hasRecordings)];
-  const ways = [isMeter && ["type", "Type it"], ["show", "Show it"], canTap && ["tap", "Tap views"], ["seen", "Seen before"]].filter(Boolean);
-  const [chosen, setChosen] = remembered(`way ${classifier} ${wanted}`, { way: isMeter ? "type" : wanted || views.length < 2 ? "show" : "tap", view: wanted });
+  const [isMeter, canTap, hasLearned] = [hasDigits(classifier), views.length > 1 || cameras.some(hasRecordings), site.classifiers[classifier].conditions.length > 0];
+  const ways = [isMeter && ["type", "Type it"], ["show", "Show it"], canTap && ["tap", "Tap views"], ["seen", "Seen before"], hasLearned && ["ask", "Questions"]].filter(Boolean);
+  const [chosen, setChosen] = remembered(`way ${classifier} ${wanted} ${first}`, { way: first ?? (isMeter ? "type" : wanted || views.length < 2 ? "show" : "tap"), view: wanted });
   const among = (list, key) => (list.includes(chosen[key]) ? chosen[key] : list[0]);
   const [way, view, camera] = [among(ways.map(([name]) => name), "way"), among(views, "view"), among(cameras, "camera")];
   const setter = (key) => (value) => setChosen({ ...chosen, [key]: value });
-  const Way = { show: ShowIt, tap: TapViews, seen: SeenBefore }[way];
+  const Way = { show: ShowIt, tap: TapViews, seen: SeenBefore, ask: Questions }[way];
   const choice = html`<${Segments} label="How to teach" options=${ways} value=${way} set=${setter("way")} />`;
   if (way === "type") {
     const readings = [...new Set([view, ...views].map(readingOf))].filter(Boolean);
@@ -53,7 +53,7 @@ function Ways({ classifier, wanted }) {
     ${choice}
     ${way === "tap"
       ? cameras.length > 1 && html`<${Segments} label="Camera" options=${cameras} value=${camera} set=${setter("camera")} />`
-      : views.length > 1 && html`<${Field} label="View" options=${views} value=${view} set=${setter("view")} />`}
+      : way !== "ask" && views.length > 1 && html`<${Field} label="View" options=${views} value=${view} set=${setter("view")} />`}
     <${Way} key=${way === "tap" ? camera : view} ...${{ classifier, view, camera }} />
   <//>
   <${LessonCard} classifier=${classifier} />`;
@@ -134,6 +134,21 @@ function TapViews({ classifier, camera }) {
     </div>`}`;
 }
 
+// One at a time, and that one stays until it is answered, so that nothing changes under a finger.
+function Questions({ classifier }) {
+  const [waiting, shown] = [questionsOf(classifier), useRef()];
+  const picture = (shown.current = waiting.find(({ id }) => id === shown.current?.id) ?? waiting[0]);
+  if (!picture) return quiet("It has no question now. Leave it watching: it keeps the pictures that it is unsure of.");
+  const isGone = () => !questionsOf(classifier).some(({ id }) => id === picture.id);
+  const then = async (sent) => (await sent, until(isGone));
+  return html`<div class="enlarged" key=${pictureKey(picture)}><${HeldPicture} ...${picture} /></div>
+    ${quiet(`What did ${isLoneHome() ? "it" : `“${picture.view}”`} show at ${clockTime(picture.time)}? Its guess is “${picture.label}”. ${count(waiting.length, "question")} left.`)}
+    <div class="choices" key="answers ${picture.id}">
+      <${ClassButtons} classifier=${classifier} verb="It is" choose=${(label) => then(relabel([[picture, label]]))} />
+      <${Button} action=${() => then(send("DELETE", `shots/${picture.id}`))}>Skip it<//>
+    </div>`;
+}
+
 // The groups are loaded only when asked, and a named picture keeps its place, so that nothing moves under a finger.
 function SeenBefore({ classifier, view }) {
   const [[loads, setLoads], [picked, setPicked]] = [useState(0), useState([])];
@@ -145,7 +160,7 @@ function SeenBefore({ classifier, view }) {
     const held = new Set([...(await get("moments", { view })).flat().map(pictureKey), ...named.keys()]);
     const present = pictures.filter((picture) => held.has(pictureKey(picture)));
     if (!present.length) throw (setLoads(loads + 1), new OwnerError(PICTURE_GONE));
-    await announce(await relabel(classifier, present.map((picture) => [picture, label])));
+    await announce(await relabel(present.map((picture) => [picture, label])));
     setPicked((old) => old.filter((key) => !pictures.map(pictureKey).includes(key)));
   }
 

@@ -2,7 +2,7 @@
 
 import { ClassButtons } from "./classifier.js";
 import { Button, Card, Form, confirm, dot, html, notice, problemNotice, quiet, sheet, toast, useLoaded } from "./controls.js";
-import { classesOf, get, isLoneHome, names, pictureKey, remembered, send, site, stateOf, until, viewsWhere } from "./device.js";
+import { classesOf, get, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, stateOf, until, viewsWhere } from "./device.js";
 import { cornersOf } from "./geometry.js";
 import { LastDay } from "./history.js";
 import { showOptions } from "./options.js";
@@ -11,6 +11,8 @@ import { ReadingCard, hasDigits, readingOf } from "./readings.js";
 import { AcceptPosition } from "./regions.js";
 import { showWhy } from "./why.js";
 import { clockTime, colorOf, count, dotted, go, link, percent, sentence, staleWords, stateWords, titleOf, untaughtWords, viewColor } from "./words.js";
+
+const FEWEST_QUESTIONS = 4; // that are worth a notice
 
 export function WatchScreen() {
   const [cameras, classifiers, views] = [names("cameras"), names("classifiers"), names("views")];
@@ -75,7 +77,10 @@ function advice(classifier) {
   if (!domains.length) return teach(`${subject} has had no lesson yet.`);
   if (stale.length) return teach(staleWords(stale));
   const where = names("views").length > 1 ? ` in ${count(unfamiliar, "view")} of “${titleOf(classifier)}”` : "";
-  return unfamiliar > 0 && teach(`The picture${where} has looked unfamiliar for a while. Has the light or the scene changed?`);
+  if (unfamiliar > 0) return teach(`The picture${where} has looked unfamiliar for a while. Has the light or the scene changed?`, "Teach a new domain");
+  const asked = hasDigits(classifier) ? 0 : questionsOf(classifier).length;
+  return asked >= FEWEST_QUESTIONS && notice(`${subject} was unsure of ${count(asked, "picture")}. Naming them teaches it.`,
+    html`<a class="button" href=${link("teach", { classifier, way: "ask" })}>Name them</a>`);
 }
 
 export function ViewScreen({ view }) {
@@ -149,25 +154,28 @@ async function withPictureNow(view, use) {
 }
 
 // A lesson that ends meanwhile makes the correction again, as a new version with the old time.
-async function undoCorrection(classifier, version) {
+async function undoCorrection(classifier, version, isNewClass) {
   const versions = await get("history", { classifier });
   const { created } = versions.find((one) => one.version === version) ?? {};
   const remade = versions.find((one) => one.active && one.action === "correct" && one.created === created);
-  await send("POST", "undo", { classifier }, { version: remade?.version ?? version });
+  const now = await send("POST", "undo", { classifier }, { version: remade?.version ?? version });
+  if (isNewClass && versions.find((one) => one.version === now.version)?.action === "add class") await send("POST", "undo", { classifier }, { version: now.version });
 }
 
 async function correct(picture) {
   await send("PUT", `recent/${picture.id}`);
   const [{ classifier }, [before, remember]] = [site.views[picture.view], correctionOf(picture)];
+  const classes = classesOf(classifier);
   async function choose(label) {
-    const { version, fixed, activated, objections } = await send("POST", "correct", { view: picture.view }, { label, picture: picture.id });
+    const { version, fixed, reason, activated, objections } = await send("POST", "correct", { view: picture.view }, { label, picture: picture.id });
     if (!activated) {
       if (!(await confirm("This correction is not in use", objections, "Use it anyway"))) return false;
       await send("POST", "rollback", { classifier }, { version });
     }
-    const undo = async () => (await undoCorrection(classifier, version), remember(before), toast("The correction is undone."));
-    remember(label);
-    toast(fixed || !activated ? `Corrected: that is “${label}”.` : `Noted, but it does not see “${label}” there yet. A lesson will help.`, { undo, seconds: 300 });
+    const undo = async () => (await undoCorrection(classifier, version, !classes.includes(label)), remember(before), toast("The correction is undone."));
+    const now = activated ? { fixed, reason } : await get(`shots/${picture.id}/why`).then(({ prediction }) => ({ fixed: prediction.label === label, ...prediction }), () => ({}));
+    remember(now.fixed ? label : before);
+    toast(now.fixed ? `Corrected: that is “${label}”.` : `Noted, but it does not say “${label}” there yet${now.reason ? `: ${now.reason}` : ""}.`, { undo, seconds: 300 });
     return true;
   }
   return sheet("What is it really?", ({ close }) => html`<${Form}>
