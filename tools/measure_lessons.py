@@ -5,20 +5,26 @@ suspects DIR     A tenth of each domain's training labels are flipped: how many 
 corrections DIR  After the base domain's folder and 4 shots of each other, test pictures are corrected as an owner
                  would: one that is wrong by then or, if none is left, the least sure. The others keep the score.
 merge DIR        The same lessons on one device, against one device for each later domain and a merge of their files.
+passes DIR       Simulated from the set `road`: nine cars cross a view in a second each. Two are taught from the video.
 alone DIR        Only the class --normal is learned, from every domain's whole folder. The rest should read unknown.
 """
 
 import argparse
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import av
 import numpy as np
+from PIL import Image
 
 from edge_fsdil import Classifier
+from edge_fsdil.cameras.drawn import gate_picture
 from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.classifier.transfer import merge_versions
 from edge_fsdil.core.arrays import Array, chunks
@@ -154,6 +160,34 @@ def growth(scratch: Path, given: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def passes(scratch: Path, given: argparse.Namespace) -> dict[str, Any]:
+    cars, fps = sorted(given.folder.glob("day/test/car/*"))[::5][:9], 30
+    street = Image.fromarray(gate_picture("open", "day", 0)).resize((320, 240))
+    with av.open(str(clip := scratch / "passes.mp4"), "w") as file:
+        stream = file.add_stream("libx264", fps, width=320, height=240)
+        for now in np.arange(0, 5 * len(cars) + 2, 1 / fps).tolist():
+            frame, (number, into) = street.copy(), divmod(now - 3, 5)
+            if number >= 0 and into < 1:
+                frame.paste(Image.open(cars[int(number)]).resize((200, 160)), (round(520 * into) - 200, 60))
+            noisy = np.asarray(frame) + np.random.default_rng(round(now * fps)).normal(0, 3, (240, 320, 3))
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(noisy.clip(0, 255).astype(np.uint8))))
+        file.mux(stream.encode())
+    (table := scratch / "times.csv").write_text("start,end,label\n0,3,empty\n3,4,car\n4,8,empty\n8,9,car")
+
+    def run(*words: object) -> tuple[list[str], float]:
+        started, command = time.monotonic(), [sys.executable, "-m", "edge_fsdil", *words, "--home", scratch / "home"]
+        lines = subprocess.run([*map(str, command)], check=True, capture_output=True, text=True).stdout.splitlines()
+        return lines, round(time.monotonic() - started, 1)
+
+    run("learn", "--domain", "day", "--from", clip, "--labels", table)
+    (rows, seconds), states = run("infer", clip, "--csv"), ("empty", "car", "unknown")
+    changes = {
+        hold: len(run("infer", clip, "--changes", *hold.split())[0]) - 1 for hold in ("", "--hold 0", "--hold 2")
+    }
+    counts = {state: sum(f",{state}," in row for row in rows) for state in states}
+    return {"rows": counts, "seconds": seconds, "of": 5 * len(cars) + 2, "changes": changes}
+
+
 def alone(scratch: Path, given: argparse.Namespace) -> dict[str, Any]:
     stages = stages_of(given)
     classifier = Classifier.create(scratch / "home", [given.normal], given.backbone, given.image_size)
@@ -166,7 +200,7 @@ def alone(scratch: Path, given: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (growth, suspects, corrections, merge, alone)}
+    measures = {measure.__name__: measure for measure in (growth, suspects, corrections, merge, passes, alone)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("folder", type=Path, metavar="DIR")

@@ -33,8 +33,8 @@ import tomlkit
 from PIL import Image
 
 from edge_fsdil import Classifier, Site
+from edge_fsdil.cameras.drawn import LIGHTS, STATES, gate_picture
 from edge_fsdil.cameras.region import Quad
-from edge_fsdil.cameras.scene import LIGHTS, STATES, gate_picture
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.engines import hardware
 from edge_fsdil.model.backbone import SMALL_BACKBONE

@@ -27,22 +27,26 @@ from safetensors.numpy import load_file, save_file
 
 from edge_fsdil.cameras.folders import subfolders
 from edge_fsdil.cameras.pictures import prepare
+from edge_fsdil.cameras.scene import Scene
 from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.learning.first_version import first_version
+from edge_fsdil.learning.framing import Framing
 from edge_fsdil.learning.learner import learn
 from edge_fsdil.learning.methods import METHODS
+from edge_fsdil.learning.regions import with_found_region
 from edge_fsdil.learning.settings import Settings
 from edge_fsdil.learning.shots import Shots
 from edge_fsdil.learning.workbench import Workbench
 from edge_fsdil.measure.protocol import Mark, Stage, domain_protocol, outcomes, owners_part
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
+from edge_fsdil.site.held import UNSURE_BELOW
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 
 SHOTS, FOREIGN, HIDDEN = 4, 24, 60  # for each class; of each other set; in all
-SURE = 0.9
+SURE, ASKED = 0.9, 8
 
 
 class CachedBench(Workbench):
@@ -89,6 +93,22 @@ def partly_hidden(pixels: Array, thing: Array, random: np.random.Generator) -> A
     return pixels
 
 
+def asked(
+    version: Version, stage: Stage, drawn: Stage, framing: Framing, bench: Workbench, how: str, draw: int
+) -> dict[str, list[Path]]:
+    """Of the training pictures that were not drawn: unsure ones as on the page, the closest calls, or any."""
+    pool = [(file, name) for name, own in stage.train.items() for file in own if file not in drawn.train[name]]
+    order, pictures = np.random.default_rng(draw).permutation(len(pool)).tolist(), dict[str, list[Path]]()
+    if pool and how != "random":
+        images = np.stack([framing.crop(file, version.cut).pixels for file, _ in pool])
+        shares = np.sort(version.head.judge(*bench.see(version, images)).probabilities)
+        closest = np.argsort(shares[:, -1] - shares[:, -2]).tolist()
+        order = closest if how == "closest" else [at for at in order if shares[at, -1] < UNSURE_BELOW]
+    for file, name in (pool[at] for at in order[:ASKED]):
+        pictures.setdefault(name, []).append(file)
+    return pictures
+
+
 def replayed(
     stages: list[Stage], foreign: Array, bench: Workbench, given: argparse.Namespace
 ) -> Iterator[dict[str, float]]:
@@ -99,13 +119,22 @@ def replayed(
     first = replace(first_version(stages[0].train, given.backbone, given.image_size), tuning=tuning)
     for draw in range(given.draws):
         version, drawn, refused = first, [split(stage, draw, given.held_out) for stage in stages], []
+        framing = Framing(scene=None if given.unaligned else Scene())
         for stage in drawn:
             own = settings.changed({"seed": draw, "shrinkage": tuning.shrinkage, "blend": tuning.blend})
-            version = learn(version, stage.name, Shots(version, stage.train), METHODS[given.method], own, bench).draft
+            (shots := Shots(version, stage.train, framing)).show_scene()
+            if own.find_region and not version.lessons:
+                version, shots = with_found_region(version, shots, bench)
+            version = learn(version, stage.name, shots, METHODS[given.method], own, bench).draft
             refused.append(bool(version.origin.objections))
+        for stage, taught in zip(stages, drawn, strict=True) if given.ask else ():
+            if more := asked(version, stage, taught, framing, bench, given.ask, draw):
+                shots = Shots(version, more, framing)
+                version = learn(version, stage.name, shots, METHODS[given.method], settings, bench).draft
+                refused.append(bool(version.origin.objections))
         marks, are_sure, known = [], [], []
         for tests in (owners_part(stage.tests) for stage in drawn):
-            known.append(np.stack([prepare(file, bench.backbone.image_size) for file, _ in tests]))
+            known.append(np.stack([framing.crop(file, version.cut).pixels for file, _ in tests]))
             probabilities, _, reasons = version.head.judge(*bench.see(version, known[-1]))
             are_right = probabilities.argmax(axis=1) == [version.class_index(name) for _, name in tests]
             marks.append([Mark(is_right, not reason) for is_right, reason in zip(are_right, reasons, strict=True)])
@@ -125,6 +154,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--cache", type=Path, default=Path("build/replay"), help="The folder for the features.")
     parser.add_argument("--held-out", action="store_true")
+    parser.add_argument("--unaligned", action="store_true", help="Leave every picture where it is.")
+    parser.add_argument("--ask", choices=["unsure", "closest", "random"], help="Then teach eight more in each domain.")
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument(
         "--set", action="append", default=[], metavar="NAME=VALUE", help="Of head/tuning.py, or a setting."

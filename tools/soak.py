@@ -25,7 +25,7 @@ import httpx
 import tomlkit
 
 from edge_fsdil import Classifier, Site
-from edge_fsdil.cameras.scene import STATES, gate_picture
+from edge_fsdil.cameras.drawn import STATES, gate_picture
 from edge_fsdil.model.backbone import SMALL_BACKBONE
 from edge_fsdil.outputs.history import Event, EventLog
 
