@@ -27,6 +27,7 @@ def noisy(pixels, seed):
 @pytest.fixture(autouse=True)
 def short_moments(monkeypatch):
     monkeypatch.setattr(lesson_shots, "_MOMENT_SECONDS", 0.8)
+    monkeypatch.setattr("edge_fsdil.learning.answers._SUSPECT_ODDS", 1.5)  # the random tower is less sure than CLIP
 
 
 def capture(owner, served, camera, label, *scene):
@@ -40,15 +41,15 @@ def test_a_wrong_tap_is_named_until_it_is_put_right_and_the_report_outlasts_a_re
     with MjpegCamera(lambda name, pose, seed: noisy(picture(name, "night", pose), seed), ("red", 0), fps=10) as camera:
         served = start(quick_home, camera.url)
         owner.open(served, "#/teach")
-        for pose, name in enumerate(["red", "blue", "red", "blue"]):
+        for pose, name in enumerate(["red", "blue"] * 3):
             capture(owner, served, camera, name, name, pose)
         capture(owner, served, camera, "red", "blue", 1)
         owner.type("Domain", "night")
         owner.press("Learn")
-        owner.sees("may have the wrong class")
+        owner.sees("Learned “night”")
         served.http.delete("/api/learn")
         result = served.finished_job()["result"]
-        assert (result["report"]["right"], result["report"]["images"], result["after"]) == (4, 5, None)
+        assert (result["report"]["right"], result["report"]["images"], result["after"]) == (6, 7, None)
         assert {(shot["label"], shot["answer"]) for shot in result["suspects"]} == {("red", "blue")}
         owner.sees_no("It gets")
 
@@ -67,7 +68,7 @@ def test_a_wrong_tap_is_named_until_it_is_put_right_and_the_report_outlasts_a_re
         owner.sees("They went with the restart")
         owner.sees("The 4 waiting shots went")
         owner.page.get_by_text("How good is it?").tap()
-        owner.sees("4 of 5 right")
+        owner.sees("6 of 7 right")
 
 
 def test_shots_wait_across_a_correction_a_second_phone_and_a_move(owner, browser, start, tmp_path, tiny_dino):

@@ -74,7 +74,8 @@ def test_an_unclosed_quote_swallows_no_row(tmp_path):
             read(table)
 
 
-@pytest.mark.parametrize(("fps", "seed"), itertools.product([2, 5, 10, 30], range(5)))
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("fps", [2, 5, 10, 30])
 def test_a_pass_of_a_second_is_one_event_at_any_rate(fps, seed):
     random, debouncer, states = np.random.default_rng(seed), Debouncer(), []
     for now in np.arange(random.random(), 47, 1 / fps).tolist():
