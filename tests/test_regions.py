@@ -62,6 +62,14 @@ def test_a_lesson_through_a_new_region_looks_anew_and_drops_no_lesson(found):
     assert found.store.version().shots == 24 and found.status().stale_domains == []
 
 
+@pytest.mark.parametrize("find_region", [True, False])
+def test_a_nudged_region_and_another_domain_leave_what_is_read_alone(tmp_path, tiny_dino, find_region):
+    classifier = Classifier.create(tmp_path, CLASSES, tiny_dino)
+    part = classifier.learn("day", yards(range(4)), method="lda", force=True, find_region=find_region).found_region
+    assert classifier.set_region("0,0,0.99,0.99").stale_domains == ["day"] and bool(part) == find_region
+    assert classifier.learn("dusk", yards(range(4, 8)), method="lda", force=True).found_region == part
+
+
 def test_a_later_lesson_advises_the_region_and_its_command_takes_it(tmp_path, tiny_dino, run):
     classifier = Classifier.create(tmp_path / "my home", CLASSES, tiny_dino)
     classifier.learn("day", yards(range(4)), method="lda", find_region=False, force=True)

@@ -173,7 +173,7 @@ class LessonRun:
         return _edits_since(self._store.home, self.first or self._base) is not None
 
     def _frame(self, progress: Progress) -> None:
-        """Put the pictures in one place. A first lesson through this region also chooses the part that is read."""
+        """Put the pictures in one place. A first lesson also chooses the part that is read."""
         self._shots.show_scene()
         if self._is_first() and self._settings.find_region:
             self.start, self._shots = with_found_region(
@@ -188,8 +188,13 @@ class LessonRun:
         self._held_out = self._held_out and self._held_out.cut_as(self.start.cut)
 
     def _is_first(self) -> bool:
-        framing, taught = self._shots.framing, {lesson.domain for lesson in self.start.lessons}
-        return taught <= {*self.start.stale_domains(framing.watched, framing.known_rotation)}
+        """Or as good as: it teaches the only domain whole, after its region changed. A new part spoils any other."""
+        start, framing = self.start, self._shots.framing
+        is_whole = start.domains == [known_spelling(start, self._lesson.domain)] and len(self._shots.present) == len(
+            start.classes
+        )
+        is_stale = len(framing.watched) == 1 and start.stale_domains(framing.watched, framing.known_rotation)
+        return not start.lessons or bool(is_whole and is_stale)
 
     def _learn(self, method: str, progress: Progress) -> Version:
         lesson, start, base, held_out = self._lesson, self.start, self._base, self._held_out

@@ -91,8 +91,11 @@ def clear_region(which: Which, view: View = None) -> None:
 
 
 def _change_region(which: Which, view: str | None, region: str | None) -> None:
-    if stale := which.open(view).set_region(region).stale_domains:
+    status = which.open(view).set_region(region)
+    if stale := status.stale_domains:
         note(f"Warning: {quoted(stale)} was learned through another region. Run `edge-fsdil learn` again for each.")
+    if stale and status.found_region:
+        note("It still reads only the part that a lesson found. Give the first lesson --afresh, so that it looks anew.")
     show_region(which, view)
 
 
