@@ -90,3 +90,15 @@ def test_one_class_under_anothers_name_is_refused_and_so_is_a_lesson_that_gets_n
     result = classifier.learn("night", shots("night", 3), check={"red": green}, method="lda")
     assert not result.activated and "none of the 4" in result.objections[0]
     assert classifier.learn("day", {"green": green}, method="lda").activated
+
+
+def test_a_class_known_only_from_a_correction_leaves_the_one_that_was_taught_alone(tmp_path, tiny_dino):
+    """As in a classifier of one class from an older format, which does not say how it began."""
+    classifier = Classifier.create(tmp_path, ["red", "fault"], tiny_dino)
+    classifier.learn("day", shots("day", 6, ["red"]), method="lda")
+    assert classifier.correct(odd_picture(0), "fault").fixed
+    assert [each.label for each in classifier.predict([picture("red", seed=1), odd_picture(0), odd_picture(1)])] == [
+        "red",
+        "fault",
+        None,
+    ]

@@ -151,9 +151,11 @@ class Version:
 
     @property
     def knows_only_normal(self) -> bool:
-        """It began with one class. Any other is known only from corrections, and all else reads unknown."""
-        began_alone = self.tuning.worst_share == FOR_ONE_CLASS.worst_share
-        return len(self.classes) == 1 or (began_alone and int(self.taught.sum()) == 1)
+        """Its lessons show one class, and the others came later or have corrections. All else reads unknown."""
+        if len(self.classes) == 1 or self.taught.sum() != 1:
+            return len(self.classes) == 1
+        began_alone = self.tuning.worst_share == FOR_ONE_CLASS.worst_share  # which older formats do not tell
+        return began_alone or {*self.class_ids[~self.taught].tolist()} <= {point.class_id for point in self.corrections}
 
     @cached_property
     def untaught(self) -> tuple[str, ...]:
