@@ -146,3 +146,12 @@ def test_turning_a_whole_picture_asks_for_a_lesson(home):
     assert classifier.status().stale_domains == ["day"]
     classifier.learn("day", shots("day", 2, first_seed=50), method="lda", force=True)
     assert classifier.status().stale_domains == []
+
+
+def test_a_lessons_check_counts_a_picture_that_has_moved_too_far_as_score_does(tmp_path, tiny_dino):
+    classifier = Classifier.create(write_yard(tmp_path), CLASSES, tiny_dino, unknown_threshold=1e9)
+    check = {"red": [yard("red", seed=9), yard("red", x=30)]}
+    result = classifier.learn(
+        "day", {name: [yard(name, seed=seed) for seed in range(3)] for name in CLASSES}, check=check, method="lda"
+    )
+    assert result.after == classifier.score(check).accuracy == 50

@@ -134,8 +134,10 @@ def replayed(
                 refused.append(bool(version.origin.objections))
         marks, are_sure, known = [], [], []
         for tests in (owners_part(stage.tests) for stage in drawn):
-            known.append(np.stack([framing.crop(file, version.cut).pixels for file, _ in tests]))
+            crops = [framing.crop(file, version.cut) for file, _ in tests]
+            known.append(np.stack([crop.pixels for crop in crops]))
             probabilities, _, reasons = version.head.judge(*bench.see(version, known[-1]))
+            reasons = [crop.doubt or reason for crop, reason in zip(crops, reasons, strict=True)]
             are_right = probabilities.argmax(axis=1) == [version.class_index(name) for _, name in tests]
             marks.append([Mark(is_right, not reason) for is_right, reason in zip(are_right, reasons, strict=True)])
             are_sure.append((~are_right & (probabilities.max(axis=1) >= SURE)).mean())

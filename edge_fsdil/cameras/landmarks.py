@@ -109,8 +109,8 @@ def _fill_picture(found: Array, expected: Array) -> bool:
     return bool((agreeing > 1).sum() >= max(_FEWEST_CELLS, _LEAST_CELLS * (known >= 5).sum()))
 
 
-def mended(grey: Array) -> Array | None:
-    """With all below some row slid back sideways, if the row's two sides then fit, as in a JPEG that lost data."""
+def mended(grey: Array) -> tuple[Array, int] | None:
+    """With all below some row slid back sideways, if the row's two sides then fit, and that row."""
     rows = np.tanh(np.diff(grey.astype(np.float32), axis=1) / 4)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True) + 1e-6
     best = _LEAST_SEAM, 0, 0
@@ -122,4 +122,4 @@ def mended(grey: Array) -> Array | None:
         seam, slip = np.unravel_index(gains.argmax(), gains.shape)
         best = max(best, (float(gains[seam, slip]), int(seams[seam]) + 1, int(slip) + _LEAST_SLIP))
     _, row, across = best
-    return np.r_[grey[:row], np.roll(grey[row:], across, axis=1)] if across else None
+    return (np.r_[grey[:row], np.roll(grey[row:], across, axis=1)], row) if across else None

@@ -9,7 +9,7 @@ import numpy as np
 from edge_fsdil.cameras.frame import MOVED, TORN, Frame
 from edge_fsdil.cameras.landmarks import FEWEST_LANDMARKS, GRID, SMALLEST_SHIFT, Landmarks, mended
 from edge_fsdil.cameras.pixels import Pixels
-from edge_fsdil.cameras.region import Area
+from edge_fsdil.cameras.region import Area, turned_points
 from edge_fsdil.cameras.shift import MIDDLE, Shift, ShiftedPixels
 from edge_fsdil.core.arrays import Array, evenly
 
@@ -23,7 +23,7 @@ _REFERENCES, _PROBED = 3, 6  # of a lesson's pictures; those that tell whether t
 class Sighting(NamedTuple):
     seen: Landmarks
     shift: Shift | None = None  # None if the scene was not recognised
-    matched: int = 0  # of the landmarks that were found again
+    matched: Array = np.zeros((0, 2))  # where landmarks were found again
     is_tied: bool = False
     is_well_known: bool = False
     is_torn: bool = False
@@ -56,9 +56,11 @@ class Scene:
     def sighting(self, pixels: Pixels, last: Shift) -> Sighting:
         grey = self._grey(pixels)
         found = self._search(Landmarks.of(grey, self.rotation), _aspect(pixels), last)
-        if self.tied and (whole := mended(grey)) is not None:  # a seam alone is no tear: a brick wall has many
-            after = self._search(Landmarks.of(whole, self.rotation), _aspect(pixels), last)
-            return found._replace(is_torn=after.matched > 1.15 * found.matched)
+        if found.shift and (seam := mended(grey)):  # which alone is no tear: a brick wall has many
+            after = self._search(Landmarks.of(seam[0], self.rotation), _aspect(pixels), last).matched
+            above = int((turned_points(after, -self.rotation)[:, 1] * GRID < seam[1]).sum())
+            is_joined = min(above, len(after) - above) > len(after) / 10  # else mending only shifted the picture
+            return found._replace(is_torn=is_joined and len(after) > 1.15 * len(found.matched))
         return found
 
     def placed(self, frame: Frame, shift: Shift, is_torn: bool) -> Frame:
@@ -113,9 +115,10 @@ class Scene:
         best = Sighting(seen)
         for is_tied, sets in ((True, self.tied), (False, self.assumed)):
             for own in (each.outside(self.regions) for each in sets if not best.is_well_known):
-                if (found := own.find_in(seen, aspect, last)) and (count := len(found.which)) > best.matched:
-                    best = Sighting(seen, found.shift, count, is_tied, count >= _WELL_KNOWN * len(own.points))
-            if best.matched:
+                if (found := own.find_in(seen, aspect, last)) and len(found.which) > len(best.matched):
+                    matched = found.shift.moved(own.points[found.which])
+                    best = Sighting(seen, found.shift, matched, is_tied, len(matched) >= _WELL_KNOWN * len(own.points))
+            if best.shift:
                 break
         return best
 

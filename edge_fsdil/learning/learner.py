@@ -69,10 +69,12 @@ def learn(
 
 
 def judged_pictures(version: Version, pictures: Shots, bench: Workbench, threshold: float) -> Judged:
-    parts = bench.in_turn(version, pictures.cut_as(version.cut), "Checking")
+    parts = bench.in_turn(version, pictures := pictures.cut_as(version.cut), "Checking")
     found = [version.head.judge(looks.features[:, 0], looks.patches[:, 0], threshold) for looks in parts]
     probabilities, novelties, reasons = zip(*found, strict=True)
-    return Judged(np.concatenate(probabilities), np.concatenate(novelties), [*itertools.chain(*reasons)])
+    own = zip(pictures.places.tolist(), itertools.chain(*reasons), strict=True)
+    doubts = [pictures.doubts.get(place) or reason for place, reason in own]
+    return Judged(np.concatenate(probabilities), np.concatenate(novelties), doubts)
 
 
 def are_right(judged: Judged, pictures: Shots) -> Array:

@@ -87,8 +87,9 @@ class Shots:
         self.present = np.unique(self.labels)
         self.framing = framing or Framing()
         self._class_names, self.cut, self._color = version.class_names, version.cut, color
-        self.places = np.arange(len(labels))  # among the whole, with which a part shares the next two
+        self.places = np.arange(len(labels))  # among the whole, with which a part shares the next three
         self._decoded: dict[int, Array] = {}
+        self.doubts: dict[int, str | None] = {}  # of those that were decoded
         self.seen: dict[
             str, dict[tuple[int, int], tuple[Array, Array]]
         ] = {}  # the workbench's, by prompts, place and view
@@ -107,7 +108,7 @@ class Shots:
         if cut == self.cut:
             return self
         others = self.part(np.arange(len(self)))
-        vars(others).update(cut=cut, _decoded={}, seen={})
+        vars(others).update(cut=cut, _decoded={}, doubts={}, seen={})
         return others
 
     @property
@@ -142,7 +143,7 @@ class Shots:
         if isinstance(picture, Crop) and not picture.detail and picture.part == self.cut.part:
             return picture.pixels
         if (pixels := self._decoded.get(place := int(self.places[index]))) is None:
-            pixels = self.framing.crop(picture, self.cut, self._color).pixels
+            pixels, self.doubts[place] = (crop := self.framing.crop(picture, self.cut, self._color)).pixels, crop.doubt
             if len(self._decoded) * pixels.nbytes < _CACHE_BYTES:
                 self._decoded[place] = pixels
         return pixels

@@ -226,10 +226,14 @@ class Evaluation:
         log.info("%s, seed %d, after %s: %s", name, run.seed, stages[-1].name, row)
 
     def _marks_of_version(self, version: Version, framing: Framing, tests: Tests) -> list[Mark]:
-        images = np.stack([crop.pixels for crop in framing.crops((picture for picture, _ in tests), version.cut)])
-        probabilities, _, reasons = version.head.judge(*self.bench.see(version, images))
-        found = zip(probabilities.argmax(axis=1).tolist(), reasons, tests, strict=True)
-        return [Mark(best == version.class_index(name), reason is None) for best, reason, (_, name) in found]
+        crops = list(framing.crops((picture for picture, _ in tests), version.cut))
+        probabilities, _, reasons = version.head.judge(
+            *self.bench.see(version, np.stack([each.pixels for each in crops]))
+        )
+        found = zip(probabilities.argmax(axis=1).tolist(), reasons, crops, tests, strict=True)
+        return [
+            Mark(best == version.class_index(name), not (why or crop.doubt)) for best, why, crop, (_, name) in found
+        ]
 
     @torch.no_grad()
     def _marks_of_method(self, method: Comparison, run: Run, tests: Tests) -> list[Mark]:

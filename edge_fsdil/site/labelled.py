@@ -95,7 +95,7 @@ def with_frames(
     for camera, by_file in by_camera.items():
         scene = setup.scene(camera)
         for file, frame in _decoded([*by_file], scene.rotation):
-            if is_lesson and scene.regions and not (found := scene.sighting(frame.pixels, Shift())).matched:
+            if is_lesson and scene.regions and not (found := scene.sighting(frame.pixels, Shift())).shift:
                 scene.add(found.seen)
             frame = scene.steady(frame)
             yield from ((each, frame) for each in by_file[file])
