@@ -56,11 +56,14 @@ class Scene:
     def sighting(self, pixels: Pixels, last: Shift) -> Sighting:
         grey = self._grey(pixels)
         found = self._search(Landmarks.of(grey, self.rotation), _aspect(pixels), last)
-        if found.shift and (seam := mended(grey)):  # which alone is no tear: a brick wall has many
-            after = self._search(Landmarks.of(seam[0], self.rotation), _aspect(pixels), last).matched
-            above = int((turned_points(after, -self.rotation)[:, 1] * GRID < seam[1]).sum())
-            is_joined = min(above, len(after) - above) > len(after) / 10  # else mending only shifted the picture
-            return found._replace(is_torn=is_joined and len(after) > 1.15 * len(found.matched))
+        if self.tied and (seam := mended(grey)):  # which alone is no tear: a brick wall has many
+            after = self._search(Landmarks.of(seam[0], self.rotation), _aspect(pixels), last)
+            before = found if found.shift else self._search(found.seen, _aspect(pixels), after.shift or last)
+            above = (turned_points(after.matched, -self.rotation)[:, 1] * GRID < seam[1]).sum() / max(
+                len(after.matched), 1
+            )
+            is_joined = 0.1 < above < 0.9  # else mending only shifted the picture
+            return found._replace(is_torn=bool(is_joined) and len(after.matched) > 1.15 * len(before.matched))
         return found
 
     def placed(self, frame: Frame, shift: Shift, is_torn: bool) -> Frame:
