@@ -59,9 +59,8 @@ class Scene:
         if self.tied and (seam := mended(grey)):  # which alone is no tear: a brick wall has many
             after = self._search(Landmarks.of(seam[0], self.rotation), _aspect(pixels), last)
             before = found if found.shift else self._search(found.seen, _aspect(pixels), after.shift or last)
-            above = (turned_points(after.matched, -self.rotation)[:, 1] * GRID < seam[1]).sum() / max(
-                len(after.matched), 1
-            )
+            rows = turned_points(after.matched, -self.rotation)[:, 1] * GRID
+            above = (rows < seam[1]).sum() / max(len(rows), 1)
             is_joined = 0.1 < above < 0.9  # else mending only shifted the picture
             return found._replace(is_torn=bool(is_joined) and len(after.matched) > 1.15 * len(before.matched))
         return found

@@ -91,6 +91,9 @@ class LearnResult:
     found_region: Region | None = None  # the part of the view's picture that it reads
     advice: list[Advice] = field(default_factory=list)  # the best first
 
+    def without_answers(self) -> "LearnResult":
+        return replace(self, answers=[], report=self.report and replace(self.report, mistakes=[]))
+
 
 class LessonRun:
     """It can be pickled between the phases, so that a child process takes over the second."""
@@ -190,9 +193,8 @@ class LessonRun:
     def _is_first(self) -> bool:
         """Or as good as: it teaches the only domain whole, after its region changed. A new part spoils any other."""
         start, framing = self.start, self._shots.framing
-        is_whole = start.domains == [known_spelling(start, self._lesson.domain)] and len(self._shots.present) == len(
-            start.classes
-        )
+        is_only_domain = start.domains == [known_spelling(start, self._lesson.domain)]
+        is_whole = is_only_domain and len(self._shots.present) == len(start.classes)
         is_stale = len(framing.watched) == 1 and start.stale_domains(framing.watched, framing.known_rotation)
         return not start.lessons or bool(is_whole and is_stale)
 

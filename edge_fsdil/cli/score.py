@@ -1,7 +1,6 @@
 """score: the error report, for the terminal and for spreadsheets."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple
 from pathlib import Path
@@ -95,8 +94,8 @@ def _show_confusion(found: Score) -> None:
         table(columns, ([label, *own, labels[label].unknown] for label, own in zip(labels, counts, strict=True)))
     elif mistaken := [label for label in labels if labels[label].wrong]:
         say("")
-        others = (Counter(found.confusion[label] | {label: 0}) for label in mistaken)
-        told = (", ".join(f"{name} ({n})" for name, n in (+own).most_common(_MOST_CONFUSIONS)) for own in others)
+        others = (found.taken_for(label, _MOST_CONFUSIONS) for label in mistaken)
+        told = (", ".join(f"{name} ({n})" for name, n in own) for own in others)
         table(["Label", "Most often taken for"], zip(mistaken, told, strict=True))
 
 

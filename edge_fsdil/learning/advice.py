@@ -2,7 +2,6 @@
 
 import itertools
 import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -66,9 +65,9 @@ def advice_for(
 def _more_shots(score: Score, domain: str, flags: Flags) -> Iterator[Advice]:
     """With the class that it is taken for, without which the guard would take them for mislabelled."""
     for label in score.classes:
-        own, others = score.by_label[label], Counter(score.confusion[label] | {label: 0})
+        own = score.by_label[label]
         if missed := own.images - own.right:
-            rivals = [name for name, _ in (+others).most_common(1)]
+            rivals = [name for name, _ in score.taken_for(label, 1)]
             text = f"Teach more of {label!r}: {missed} of its {own.images} {'was' if missed == 1 else 'were'} not right"
             text += f", and it was taken for {rivals[0]!r} most." if rivals else "."
             yield Advice(

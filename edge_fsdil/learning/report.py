@@ -84,6 +84,11 @@ class Score(Tally):
     mistakes: list[Answered]  # the surest wrong answers first, and the unknown last
     advice: list[Advice] = field(default_factory=list)  # the best first
 
+    def taken_for(self, label: str, most: int) -> list[tuple[str, int]]:
+        """The other classes that its pictures read as, and how often, the commonest first."""
+        others = {name: count for name, count in self.confusion[label].items() if name != label}
+        return Counter(others).most_common(most)
+
     @classmethod
     def of(cls, rows: Iterable[Answered], classes: Sequence[str], version: int | None = None) -> "Score":
         """`rows` may be a stream: of one that is right, only a few numbers are kept."""

@@ -198,14 +198,14 @@ class Classifier:
             answers = answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold)
             for crop, found in zip(crops, answers, strict=True):
                 prediction = found.prediction.unless(crop.doubt)
-                yield crop, Answer(confident(prediction, view) if view else prediction, found.look)
+                yield crop, Answer(confident(prediction, view), found.look)
 
     def explain(self, picture: Picture | Crop, color: Color = "rgb") -> Explanation:
         """The answer, with maps of where the picture is unusual and of what spoke for its class."""
         version, view = self.store.version(), self.view
         pixels = self._framing_for("explained").crop(picture, version.cut, color).pixels
         found = explain(version, self.store.encoder(version), pixels, self.unknown_threshold)
-        return replace(found, prediction=confident(found.prediction, view)) if view else found
+        return replace(found, prediction=confident(found.prediction, view))
 
     def score(self, pictures: Labelled, color: Color = "rgb", *, progress: Progress = no_progress) -> Score:
         """The error report, under the view's thresholds. Of a folder with splits, the validation split is scored."""
@@ -246,8 +246,8 @@ class Classifier:
         lesson = Lesson(domain, to_learn, held_out, method, settings, force, afresh, color)
         return self._teach(replace(lesson, flags=self.flags(_folder_of(pictures))), progress, on_first)
 
-    def flags(self, files: Path | None = None, table: Path | None = None) -> Flags:
-        return flags_of(self.site, self.name, self._view, files, table)
+    def flags(self, files: Path | None = None) -> Flags:
+        return flags_of(self.site, self.name, self._view, files)
 
     def prepare(self, lesson: Lesson, unfinished: LessonRun | None = None) -> LessonRun:
         lesson = replace(lesson, flags=lesson.flags or self.flags())
@@ -261,9 +261,7 @@ class Classifier:
         It is not activated if the guard objects. `domain` is by default the known one that the picture is most like.
         """
         crop, view = self.framing.crop(picture, self.store.version().cut, color), self.view
-        return self.store.correct(
-            crop, label, domain, self.unknown_threshold, lambda found: confident(found, view) if view else found
-        )
+        return self.store.correct(crop, label, domain, self.unknown_threshold, lambda found: confident(found, view))
 
     def add_class(
         self,

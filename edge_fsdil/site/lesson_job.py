@@ -146,10 +146,8 @@ class LessonJob:
 
     def _start(self, classifier: Classifier, lesson: Lesson, shots: list[HeldPicture]) -> JobStatus:
         taught = self._prepared(classifier, lesson, shots)
-        started, self._thread = (
-            self.latest,
-            threading.Thread(target=self._run, args=[taught], name="lesson", daemon=True),
-        )
+        started = self.latest
+        self._thread = threading.Thread(target=self._run, args=[taught], name="lesson", daemon=True)
         self._thread.start()
         return started
 
@@ -164,11 +162,9 @@ class LessonJob:
             pictures={label: [shot.crop for shot in own] for label, own in by_label.items()},
             names={label: [str(shot.id) for shot in own] for label, own in by_label.items()},
         )
+        numbers = {shot.id for shot in shots}
         # The shots of a lesson that failed half-way or is amended are in the sums, and must not count twice.
-        numbers, (earlier, replaced) = (
-            {shot.id for shot in shots},
-            self._replaceable.get(classifier.home, (set(), None)),
-        )
+        earlier, replaced = self._replaceable.get(classifier.home, (set(), None))
         self._is_skipping, self._learning, self._changed = False, numbers, set()
         run = classifier.prepare(full, replaced if earlier & numbers else None)
         self._mark(lesson.domain, is_answering=False)
@@ -219,8 +215,7 @@ class LessonJob:
                 classifier.store.rollback(only_from=result.version)
             self._held.drop(numbers - self._changed)
         del self._replaceable[classifier.home]
-        told = replace(result, answers=[], report=result.report and replace(result.report, mistakes=[]))
-        kept = replace(self.latest, status="idle", phase=None, results={classifier.name: told})
+        kept = replace(self.latest, status="idle", phase=None, results={classifier.name: result.without_answers()})
         with suppress(EdgeFsdilError):  # a full disk takes nothing from the lesson
             write_atomically(self._marker_path.with_name(LAST_FILE), msgspec.json.encode(kept))
         return []

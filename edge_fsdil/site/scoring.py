@@ -115,7 +115,7 @@ def _score(
             answers = answer(version, encoder, images, thresholds)
             for (name, label, crop, view), given in zip(batch, answers, strict=True):
                 plain = given.prediction.unless(crop.doubt)
-                found = confident(plain, view) if view else plain
+                found = confident(plain, view)
                 row = Answered(name, label, found.label, found.probabilities, found.novelty, reason=found.reason)
                 row = replace(row, withheld=None if found.label else plain.label)
                 yield replace(row, camera=view.camera, view=view.name) if view else row

@@ -57,9 +57,9 @@ def least_confidences(view: View, classes: Collection[str]) -> dict[str, float]:
     return {name: least.get(name_key(name), stray) for name in classes}
 
 
-def confident(prediction: Prediction, view: View) -> Prediction:
+def confident(prediction: Prediction, view: View | None) -> Prediction:
     """Without its label if that is less sure than the view asks."""
-    if prediction.label is None or not view.least_confidence:
+    if prediction.label is None or view is None or not view.least_confidence:
         return prediction
     if prediction.confidence >= least_confidences(view, prediction.probabilities)[prediction.label]:
         return prediction

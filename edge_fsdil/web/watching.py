@@ -341,10 +341,7 @@ def _camera(service: Service, name: str, settings: CameraSettings) -> dict[str, 
 def _lesson(job: LessonJob) -> dict[str, Any]:
     """Without each shot's answer, which is too much to copy five times a second. /api/learn has them."""
     latest = job.latest
-    results = {
-        name: replace(result, answers=[], report=result.report and replace(result.report, mistakes=[]))
-        for name, result in latest.results.items()
-    }
+    results = {name: result.without_answers() for name, result in latest.results.items()}
     return asdict(replace(latest, results=results)) | {"in_use": job.is_in_use(), "has_shots": job.has_shots()}
 
 
