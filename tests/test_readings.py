@@ -1,102 +1,33 @@
 import json
 import math
+import re
 from contextlib import closing
 
 import pytest
 import tomlkit
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from camera import wait_for
-from edge_fsdil import Classifier, EdgeFsdilError, Prediction, Reading
-from edge_fsdil.head.head import UNLIKE
+from edge_fsdil import Classifier, EdgeFsdilError, Reading
 from edge_fsdil.site import meters as meters_module
-from edge_fsdil.site.digits import FALLS, TOO_FAST, UNCLEAR
+from edge_fsdil.site.digits import number_of
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.meters import Meters, Odometer, number_of
+from edge_fsdil.site.meters import Meters
+from edge_fsdil.site.odometer import FALLS, TOO_FAST
 from edge_fsdil.site.rules import Meter
 from edge_fsdil.site.states import State, StateTable
 from pictures import CLASSES
 from services import Receiver, Running
 from sites import record, two_bays, write_site
 from staged import write_site as write_staged_site
-
-
-def answer(digits, untaught=()):
-    """One digit is read surely, two are a wheel between them, and "?" is hidden."""
-    shares = {name: 0.0001 + 0.999 * (name in digits) / len(digits) for name in "0123456789"}
-    shares, best = dict.fromkeys(shares, 0.1) if digits == "?" else shares, max(shares, key=shares.get)
-    reason = UNLIKE if digits == "?" else None
-    return Prediction(None if reason else best, best, shares[best], 1, shares, None, None, reason, untaught)
-
-
-def looked(last, *looks, most_per_hour=300, untaught=()):
-    """The value and the reason after looks that are a minute apart."""
-    odometer = Odometer(Meter(tuple("abcd"), most_per_hour=most_per_hour))
-    if last is not None:
-        odometer.set(last, 0)
-    for minute, wheels in enumerate(looks, 1):
-        odometer.look([answer(wheel, untaught) for wheel in wheels], 60 * minute, 60 * minute)
-    return odometer.state("").value, odometer.reason
-
-
-@pytest.mark.parametrize(
-    ("last", "looks", "expected"),
-    [
-        (None, ["0123"], (123, None)),
-        (None, ["01?3"], (None, UNCLEAR)),
-        (123, ["0125"], (125, None)),
-        (123, ["0120"], (123, FALLS)),
-        (123, ["0923"], (123, TOO_FAST)),
-        (123, ["9123"], (123, TOO_FAST)),
-        (123, ["0923", "0124"], (124, None)),
-        (123, ["0150"] * 6, (150, None)),  # in time, it can have got there
-        (123, ["0?24"], (124, None)),
-        (123, ["012?"], (123, UNCLEAR)),
-        (123, ["???3"], (123, UNCLEAR)),
-        (123, [["0", "1", "2", "34"]] * 50, (123, UNCLEAR)),  # no proof, however often it is seen
-        (198, ["0299"], (199, None)),  # rolled early
-        (199, ["0100"], (200, None)),  # and late
-        (199, ["0209"], (199, None)),
-        (None, [["0", "12", "9", "9"]], (199, None)),
-        (None, [["0", "12", "90", "0"]], (200, None)),
-        (9998, ["0001"], (1, None)),
-    ],
-)
-def test_a_look_is_checked_against_the_last_value(last, looks, expected):
-    assert looked(last, *looks) == expected
-
-
-def test_without_a_greatest_rate_any_rise_passes_and_no_fall_is_a_wrap():
-    assert looked(123, "0456", "7890", most_per_hour=None) == (7890, None)
-    assert looked(7890, "0456", most_per_hour=None) == (7890, FALLS)
-    assert looked(9890, "0056", most_per_hour=None) == (56, None)
-
-
-def test_a_digit_that_was_never_taught_is_not_guessed():
-    assert looked(123, "0123", untaught=("9",)) == (123, None)
-    for last, look in ((None, "0123"), (123, "012?")):
-        value, reason = looked(last, look, untaught=("4",))
-        assert value == last and "never taught (4)" in reason
-
-
-@given(st.integers(0, 9999), st.lists(st.tuples(st.integers(0, 4), st.integers(-9, 1), st.integers(0, 9)), max_size=25))
-def test_a_misread_high_wheel_never_gives_a_wrong_value(number, steps):
-    odometer = Odometer(Meter(tuple("abcd"), most_per_hour=300))
-    odometer.set(number, 0)
-    for minute, (step, place, misread) in enumerate(steps[:15], 1):
-        wheels = list(f"{(number := (number + step) % 10_000):04d}")
-        if place >= 0:
-            wheels[place] = str(misread)
-        odometer.look(list(map(answer, wheels)), 60 * minute, 60 * minute)
-        assert odometer.value.number == number if place < 0 else odometer.reason or odometer.value.number == number
+from wheels import answer
 
 
 def test_numbers_as_people_type_them():
     meter = Meter(tuple("abcde"), 2)
     assert {number_of(text, meter) for text in ("012.30", "12,3", "01230", " 12.3000 ", "0 12.3")} == {1230}
-    for text in ("", ".", "-1", "1e2", "1234.5", "1.234", "1,000", "１２", "9" * 1_000):
+    assert {number_of(text, meter) for text in ("-12.3", "−12,30", "-1230")} == {-1230}
+    for text in ("", ".", "-", "-123.45", "1e2", "1234.5", "1.234", "1,000", "１２", "9" * 1_000):
         with pytest.raises(EdgeFsdilError, match="is no number"):
             number_of(text, meter)
     with pytest.raises(EdgeFsdilError):
@@ -121,7 +52,7 @@ def test_a_value_survives_restarts_wrong_clocks_and_edits(tmp_path, notices):
     assert after_start("", 0) == [("water", 12.3, "not seen yet")]
     assert after_start("153", 1) == [("water", 12.3, TOO_FAST)]
     assert after_start("153", 30) == [("water", 15.3, None)]
-    assert after_start("953", -1e5) == [("water", 15.3, TOO_FAST)]
+    assert after_start("553", -1e5) == [("water", 15.3, TOO_FAST)]
     assert after_start("154", -1e5) == [("water", 15.4, None)]
     assert after_start("123", 1e5) == [("water", 15.4, FALLS)]
 
@@ -157,20 +88,23 @@ def test_infer_prints_a_reading_and_leaves_the_stored_value_alone(home, tmp_path
     for digit, name in enumerate(CLASSES):
         Classifier(home).rename_class(name, str(digit))
     site = write_site(tmp_path / "site", "http://127.0.0.1:9/", home, readings={"gas": {"views": ["left", "right"]}})
-    for index, number in enumerate(("01", "12", "10")):
+    for index, number in enumerate(("00", "12", "00")):
         Image.fromarray(two_bays([CLASSES[int(digit)] for digit in number])).save(tmp_path / f"{index}.png")
     files = sorted(tmp_path.glob("*.png"))
     lines = [line for line in run("infer", "--site", site, "--json", *files).lines if "reading" in line]
-    assert [(line["value"], line.get("reason")) for line in lines] == [(1, None), (12, None), (12, FALLS)]
-    assert f"gas  12  (held back 10: {FALLS})" in run("infer", "--site", site, *files).out
+    assert [(line["value"], line.get("reason")) for line in lines] == [(0, None), (12, None), (12, FALLS)]
+    assert re.search(
+        rf"gas  12  \(held since \d{{4}}-.*: {FALLS}; it reads 00\)", run("infer", "--site", site, *files).out
+    )
+    assert lines[2]["held_since"] == lines[1]["time"] and "held_since" not in lines[1]
     assert not (site / "readings.json").exists()
 
-    video = record(tmp_path / "meter.mkv", [two_bays(["green", "blue"])] * 2)
+    video = record(tmp_path / "meter.mkv", [two_bays(["red", "red"])] * 2)
     document = tomlkit.parse((site / "site.toml").read_text())
     document["cameras"]["yard"]["source"] = str(video)
     (site / "site.toml").write_text(tomlkit.dumps(document))
     run("infer", "--site", site)
-    assert json.loads((site / "readings.json").read_text())["gas"]["number"] == 12
+    assert json.loads((site / "readings.json").read_text())["gas"]["number"] == 0
 
 
 def test_a_reading_is_made_taught_and_set_through_the_api(tiny_dino, tmp_path, camera, monkeypatch):
@@ -183,7 +117,7 @@ def test_a_reading_is_made_taught_and_set_through_the_api(tiny_dino, tmp_path, c
             assert http.post("/api/readings", json={"name": "gas", "views": ["nope"]}).status_code == 404
             served.post("readings", name="gas", views=["Left", "right"], decimals=1, unit="m3")
             meter = served.service.table.site.setup().readings["gas"]
-            assert meter == Meter(("left", "right"), 1, "m³", 6, "gas")
+            assert meter == Meter(("left", "right"), 1, "m³", None, "gas")
             served.wait_for_scene(camera, "red")
             assert "its 2 digits" in http.post("/api/readings/teach", json={"number": "123"}).json()["next_step"]
             taught = served.post("readings/teach", number="1.1", frozen=served.post("frozen")["id"])

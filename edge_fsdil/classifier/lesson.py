@@ -152,6 +152,11 @@ class LessonRun:
             on_first(result)
         return self._advised(finish_elsewhere(self) if finish_elsewhere else self.finish(progress), progress)
 
+    def run_sums(self, progress: Progress) -> LearnResult:
+        """The first phase and no more, for a few shots in passing. It needs no PyTorch."""
+        self._frame(progress)
+        return self._conclude(self._learn(SUMS_ONLY, progress))[1]
+
     def finish(self, progress: Progress) -> LearnResult:
         """The second phase, or the only one. Returns the result of whichever version stays."""
         if (first := self.first) is None:

@@ -17,6 +17,7 @@ from edge_fsdil.core.names import printable
 from edge_fsdil.outputs.broker import Broker, topic_level
 from edge_fsdil.outputs.device import Device
 from edge_fsdil.site.commands import ViewCommands
+from edge_fsdil.site.digits import number_of
 from edge_fsdil.site.meters import Meters
 from edge_fsdil.site.states import Row, StateTable
 
@@ -86,7 +87,7 @@ class CommandListener:
             raise EdgeFsdilError("Commands that teach are off.", "Allow them with the setting `mqtt_teach = true`.")
         if place and place[0] == "readings":
             reading, meter = self._meters.choose(_named(place[1], setup.readings))
-            self._meters.set(reading, text) if verb == "set" else self._look(topic, meter.views)
+            self._meters.set(reading, number_of(text, meter)) if verb == "set" else self._look(topic, meter.views)
             return
         view = setup.view(_named(place[1], setup.views) if place else None).name
         if verb == "look":

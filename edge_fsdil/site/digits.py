@@ -1,137 +1,131 @@
-"""From what each digit's view answers to the number on a meter, which is given only if no other is at all likely.
+"""What a meter's views show, how well a number fits that, and how one is written.
 
-Numbers count in steps of the last digit. `shares` is [digits, 10], the most significant first.
+A number counts in steps of the last digit. Shares are [views, symbols], with 1 for each view's likeliest symbol.
 """
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
+from edge_fsdil.cameras.likeness import thumbnail
+from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.head.head import TOO_CLOSE
+from edge_fsdil.site.rules import Meter
 
-FALLS, TOO_FAST, UNCLEAR = "lower than the last value", "rising faster than most_per_hour", "a digit is not clear"
-_SURE = 0.98  # the probability of a number, among all that the meter can have reached
-_SURE_ALONE = 0.8  # of each digit, where the last value says little
-_IMPLAUSIBLE = 200  # so many times likelier than any plausible number, what is seen is no misreading
-_USUAL_SHARE, _DECAY = 0.25, 4  # how the chance of a rise falls with its share of the greatest: meters mostly creep
-_LEAST_SHARE = 1e-4  # no digit is ever ruled out
-_EVEN_SHARE = 0.9  # of the doubt that a classifier spreads over all classes, which tells no digit from another
-_UNTAUGHT_SHARE, _ABSENT_SHARE = 0.05, 0.005  # a digit that was never taught, or is no class, may look like any other
-_SPLIT = 0.25  # of the likeliest digit's share: with as much for the next digit, the wheel stands between the two
-_WRAP_SHARE = 0.1  # of all numbers; a longer way through zero is a fall
-_SAME = 0.02  # between the roots of two looks' shares
-_REMEMBERED_LOOKS = 100
-_NEAREST, _LIKELIEST, _KEPT = 64, 32, 16  # candidates
-_DIGIT = re.compile(r"([0-9])([.,][0-9]+)?")  # a dial's classes may be finer than its digits
+BLANK, MINUS = "blank", "minus"
+SYMBOLS = (*"0123456789", BLANK, MINUS)
+_SHARPNESS = 2  # a classifier of few shots is right more often than it says
+_LEAST_SHARE, _UNTAUGHT_SHARE = 1e-4, 0.03  # no digit is ever ruled out, least of all one that it has never seen
+_CLEAR, _SURE = 0.97, 0.99  # of a digit: where the last value agrees, and by itself
+_SAME, _NOVELTY_WEIGHT = 0.12, 0.4  # between two answers: the same picture again is no further proof
+_FADE, _GAIN = 0.75, 1.5  # a view's pictures err alike, so many prove little more than one
+_FAINT = 0.3  # of a digit's contrast, which a blank stays below
+
+Slack = tuple[float, float]  # for what share of half a turn of the next wheel one may be late, and early
 
 
-class Verdict(NamedTuple):
-    number: int
-    reason: str | None  # why the number is not to be used
+class Digits:
+    def __init__(self, meter: Meter, predictions: Sequence[Prediction] = ()) -> None:
+        self.meter, self.shares = meter, np.ones((len(meter.views), len(SYMBOLS)))
+        self.lasting = self.shares.copy()  # over each view's last few pictures
+        self._marks = np.full((len(meter.views), len(SYMBOLS) + 1), np.inf)
+        if predictions:
+            self.take_in(predictions)
+
+    def take_in(self, predictions: Sequence[Prediction]) -> Array:
+        """Returns which views show another picture than before."""
+        found = np.stack(list(map(_probabilities, predictions)))
+        marks = np.c_[np.sqrt(found), _NOVELTY_WEIGHT * np.log([each.novelty or 1 for each in predictions])]
+        is_new: Array = np.abs(marks - self._marks).max(axis=1) > _SAME
+        legible = np.array([each.reason in (None, TOO_CLOSE) for each in predictions])  # as a wheel between two is
+        self.is_legible = bool(legible[-1])
+        self.untaught = sorted({name for each in predictions for name in each.untaught if name in SYMBOLS[:10]})
+        if is_new.any():
+            shares = (found / found.max(axis=1, keepdims=True)) ** (_SHARPNESS * legible[:, None])
+            shares = shares.clip([_UNTAUGHT_SHARE if each in self.untaught else _LEAST_SHARE for each in SYMBOLS])
+            lasting = np.r_[self.lasting[:-1] ** _FADE * shares[:-1] ** (_GAIN * (1 - _FADE)), shares[-1:]]
+            self._marks[is_new], self.shares[is_new] = marks[is_new], shares[is_new]
+            self.lasting[is_new] = (lasting / lasting.max(axis=1, keepdims=True))[is_new]
+            signs = self.shares.argmax(axis=1)
+            self.number = int("".join(map(str, signs * (signs < 10)))) * (-1 if SYMBOLS.index(MINUS) in signs else 1)
+            now = self.fits([self.number])[0] / self.shares.sum(axis=1)
+            late = self.fits([self.number], is_lasting=True)[0] / self.lasting.sum(axis=1)
+            self.are_clear, self.is_sure = now >= _CLEAR, bool((np.maximum(now, late) >= _SURE).all())
+        return is_new
+
+    def fits(self, numbers: Array | list[int], slack: Slack = (0, 0), is_lasting: bool = False) -> Array:
+        """[numbers, views]."""
+        shares = self.lasting if is_lasting else self.shares
+        views, (digits, leans) = np.arange(len(shares)), self.wheels(np.array(numbers)[:, None])
+        is_loose = (leans != 0) & (1 - np.abs(leans) <= np.take(slack, leans > 0))
+        fits = (shares[views, digits] + shares[views, (digits + is_loose * np.sign(leans).astype(int)) % 10]) / 2
+        is_leading = (digits.cumsum(axis=1) == 0) & (views < len(shares) - max(self.meter.decimals, 1))
+        fits, minus = fits + is_leading * shares[:, -2], is_leading * shares[:, -1] + _LEAST_SHARE**3
+        return np.where(np.less(numbers, 0)[:, None] & (views == (minus / fits).argmax(axis=1)[:, None]), minus, fits)
+
+    def support(self, number: int, slack: Slack = (0, 0)) -> Array:
+        """[views]: how well each bears it out, now and of late."""
+        return np.minimum(*(self.fits([number], slack, is_lasting)[0] for is_lasting in (False, True)))
+
+    def wheels(self, numbers: Array | int) -> tuple[Array, Array]:
+        """[…, views] twice: the digits, and how each wheel leans, from −1 just after it turns to 1 just before."""
+        sizes, powers = np.abs(numbers), 10 ** np.arange(len(self.shares))[::-1]
+        return sizes // powers % 10, (2 * (sizes % powers) + 1) / powers - 1
+
+    def as_read(self) -> str:
+        signs = ("0123456789 -"[own.argmax()] if own.sum() < 2 else "?" for own in self.shares)
+        return _with_point("".join(signs), self.meter).strip()
 
 
-def digit_of(name: str) -> int | None:
-    return int(found[1]) if (found := _DIGIT.fullmatch(name)) else None
+def symbol_of(name: str) -> str:
+    """A dial's classes may be finer than its digits."""
+    return MINUS if name == "-" else re.sub(r"[.,][0-9]+$", "", name.lower())
 
 
-def is_legible(prediction: Prediction) -> bool:
-    """A wheel between two digits is too close to call, and still tells much."""
-    return prediction.reason in (None, TOO_CLOSE)
+def _probabilities(prediction: Prediction) -> Array:
+    """[symbols]. Any other class speaks for every digit."""
+    found = np.zeros(len(SYMBOLS))
+    for symbol, share in zip(map(symbol_of, prediction.probabilities), prediction.probabilities.values(), strict=True):
+        found[SYMBOLS.index(symbol) if symbol in SYMBOLS else slice(10)] += share
+    return found
 
 
-def shares_of(prediction: Prediction) -> Array:
-    """[10]. What speaks for a class that is no digit speaks for every digit."""
-    shares, is_taught = np.zeros(10), np.zeros(10, bool)
-    for name, share in prediction.probabilities.items():
-        if (digit := digit_of(name)) is not None and name not in prediction.untaught:
-            shares[digit], is_taught[digit] = shares[digit] + share, True
-    rest = max(1 - shares.sum(), 0) / 10
-    shares += rest - (_EVEN_SHARE * min(prediction.probabilities.values()) if is_legible(prediction) else 0)
-    untaught = (_UNTAUGHT_SHARE if prediction.untaught else _ABSENT_SHARE) if is_legible(prediction) else 1
-    return np.where(is_taught, shares.clip(_LEAST_SHARE), untaught * shares.max())
+def symbols_of(number: int, crops: Sequence[Crop], meter: Meter) -> list[str]:
+    """Nobody types what stands before a number, so its pictures tell a blank from a zero or a minus."""
+    digits = str(abs(number)).zfill(meter.decimals)
+    middles = (thumbnail(crop.pixels)[6:-6, 6:-6].mean(axis=2) for crop in crops)
+    contrasts = [np.ptp(np.percentile(each, [2, 98])) for each in middles]
+    before = ["0" if own > _FAINT * min(contrasts[-len(digits) :]) else BLANK for own in contrasts[: -len(digits)]]
+    if number < 0:
+        before[before.index("0") if "0" in before else -1] = MINUS
+    return [*before, *digits]
 
 
-def first_number(shares: Array) -> Verdict:
-    shares = _settled(shares, None)
-    return Verdict(int(_likeliest(shares)[0]), None if _is_clear(shares) else UNCLEAR)
+def spelled(number: int, meter: Meter) -> str:
+    return _with_point(f"{number:0{len(meter.views)}d}", meter)
 
 
-class Belief:
-    """The numbers that a meter may be at, and their probabilities. Each look that shows something new revises them."""
-
-    def __init__(self, number: int) -> None:
-        self._numbers, self._weights, self._shares = np.array([number]), np.ones(1), np.zeros(0)
-        self._verdict = Verdict(number, None)
-        self._restlessness = 0.3  # the share of looks that differ from the one before
-
-    def revise(self, shares: Array, most_steps: float) -> Verdict:
-        """`most_steps` is how far it can have gone since the last look that was not implausible; it may be infinite."""
-        is_same = self._shares.shape == shares.shape and np.abs(shares**0.5 - self._shares**0.5).max() < _SAME
-        self._restlessness += ((not is_same) - self._restlessness) / _REMEMBERED_LOOKS
-        if is_same:
-            return self._verdict  # the same picture again is no further proof
-        count, size, last = len(shares), 10 ** len(shares), int(self._numbers[0])
-        seen = _likeliest(settled := _settled(shares, last))
-        numbers = np.union1d(np.r_[seen, self._numbers], (last + np.arange(-_KEPT, _NEAREST)) % size)
-        steps = (numbers - self._numbers[:, None]) % size
-        has_risen = ~has_fallen(numbers, self._numbers[:, None], count)
-        is_plausible = has_risen & (steps <= most_steps + 1)  # it may have been about to take a step
-        moves = is_plausible / (1 + steps / (_USUAL_SHARE * (most_steps + 1))) ** _DECAY
-        chances = self._weights @ np.where(steps, moves, self._restlessness)  # a steady picture changes for a reason
-        fits = settled[np.arange(count), _digits(numbers, count)].prod(axis=1)
-        odds, plain = chances * fits / (chances @ fits), fits.argmax()
-        is_sure, is_clear, is_wide = odds.max() >= _SURE, _is_clear(settled), most_steps >= _NEAREST
-        may_be_misread = not is_clear or (is_sure and not is_wide)
-        if not chances[plain] and not (may_be_misread and fits[plain] < _IMPLAUSIBLE * fits[chances > 0].max()):
-            return Verdict(int(numbers[plain]), TOO_FAST if has_risen[0, plain] else FALLS)
-        kept = np.argsort(-odds)[: min(_KEPT, np.count_nonzero(odds))]
-        self._numbers, self._weights, self._shares = numbers[kept], odds[kept], shares
-        is_taken = is_sure or (is_wide and is_clear and kept[0] == plain)
-        self._verdict = Verdict(int(self._numbers[0]), None if is_taken else UNCLEAR)
-        return self._verdict
+def _with_point(signs: str, meter: Meter) -> str:
+    point = len(signs) - meter.decimals
+    return f"{signs[:point]}.{signs[point:]}".rstrip(".")
 
 
-def has_fallen(number: Array | int, last: Array | int, count: int) -> Any:
-    return (number < last) & (number + 10**count - last > max(_WRAP_SHARE * 10**count, 3))
-
-
-def _is_clear(shares: Array) -> bool:
-    return bool((shares.max(axis=1) >= _SURE_ALONE * shares.sum(axis=1)).all())
-
-
-def _digits(numbers: Array, count: int) -> Array:
-    """[numbers, count]"""
-    digits: Array = numbers[:, None] // 10 ** np.arange(count - 1, -1, -1) % 10
-    return digits
-
-
-def _likeliest(shares: Array) -> Array:
-    numbers, fits = np.zeros(1, np.int64), np.ones(1)
-    for own in shares:
-        numbers, fits = (10 * numbers[:, None] + np.arange(10)).ravel(), np.outer(fits, own).ravel()
-        kept = np.argsort(-fits, kind="stable")[:_LIKELIEST]
-        numbers, fits = numbers[kept], fits[kept]
-    return numbers
-
-
-def _settled(shares: Array, last: int | None) -> Array:
-    """A wheel or a pointer between two digits is at the lower until the next one has passed from 9 to 0."""
-    shares = shares.copy()
-    before = None if last is None else _digits(np.array([last]), len(shares))[0]
-    for place in reversed(range(len(shares) - 1)):
-        own, neighbour = shares[place], shares[place + 1] / shares[place + 1].sum()
-        best = int(own.argmax())
-        is_split = max(own[best - 1], own[(best + 1) % 10]) >= _SPLIT * own[best]
-        if before is not None and before[place + 1] in (8, 9, 0, 1):  # it was about to roll, or just had
-            lower = int(before[place] - (before[place + 1] < 5)) % 10
-        elif is_split:
-            lower = (best - int(own[best - 1] > own[(best + 1) % 10])) % 10
-        else:
-            continue
-        upper, reach = (lower + 1) % 10, 2 if is_split else 1  # a clear digit is overruled only right at the roll
-        moved = neighbour[:reach].sum() * own[lower] - neighbour[-reach:].sum() * own[upper]
-        own[lower], own[upper] = own[lower] - moved, own[upper] + moved
-    return shares
+def number_of(text: str, meter: Meter, is_whole: bool = False) -> int:
+    """As a person types it: a value, or every digit with no point. With `is_whole`, no decimal may be left out."""
+    count, decimals = len(meter.views), meter.decimals
+    if found := re.fullmatch(r"([-−]?)(?=.*[0-9])([0-9]{0,20})(?:[.,]([0-9]{1,20}))?", "".join(text.split())):
+        sign, whole, fraction = -1 if found[1] else 1, found[2], found[3] or ""
+        if len(found[0]) == count and not fraction:
+            return sign * int(whole)
+        if not is_whole and not len(fraction) == 3 > decimals:  # "1,000" may be a thousand
+            fraction = fraction.rstrip("0").ljust(decimals, "0")
+        if len(fraction) == decimals and len(found[1] + whole.lstrip("0")) <= count - decimals:
+            return sign * int(whole + fraction or 0)
+    raise EdgeFsdilError(
+        f"{text[:40]!r} is no number that this meter shows.",
+        f"Type its {count} digits, as in {_with_point('123456789012'[:count], meter)}.",
+    )

@@ -1,27 +1,26 @@
 """Readings: the number that several views show together, checked against the last one and kept across restarts."""
 
 import logging
-import math
-import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from copy import copy
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-import numpy as np
 
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.files import locked, write_atomically
-from edge_fsdil.site import digits
 from edge_fsdil.site.config import choose_name
-from edge_fsdil.site.rules import MOST_DIGITS, Meter
+from edge_fsdil.site.digits import spelled
+from edge_fsdil.site.odometer import Odometer, Record
+from edge_fsdil.site.rules import Meter
 from edge_fsdil.site.states import Edit, Reading, Row, StateTable
 
-VALUES_FILE, NOT_SEEN = "readings.json", "not seen yet"
+VALUES_FILE = "readings.json"
 _GAP_SECONDS = 2.0  # between two writes, and so between two announcements
 _REFRESH_SECONDS = 900  # for the stored time of a value that stands still
 _PICTURE_SECONDS = 3_600  # from one picture file to the next, since they have no clock
@@ -37,6 +36,13 @@ class MeterState:
     time: float | None  # when the meter was last seen at that value
     reason: str | None = None  # why the latest look gave no value
     seen: str | None = None  # what that look's digits were taken for
+    held_since: float | None = None  # `time`, while there is a reason
+
+    @classmethod
+    def of(cls, name: str, odometer: Odometer) -> "MeterState":
+        record, reason = odometer.record, odometer.reason
+        value, at = (None, None) if record.number is None else (record.number / 10**record.meter.decimals, record.time)
+        return cls(name, value, record.meter.unit, at, reason, odometer.seen, at if reason else None)
 
     @property
     def essence(self) -> tuple[object, ...]:
@@ -44,88 +50,7 @@ class MeterState:
 
     def as_json(self) -> dict[str, Any]:
         """A line of `infer --json`."""
-        return {key: value for key, value in asdict(self).items() if key != "reason" or value}
-
-
-class _Value(msgspec.Struct, frozen=True):
-    number: Annotated[int, msgspec.Meta(ge=0, lt=10**MOST_DIGITS)]  # in steps of the last digit
-    time: float
-    meter: Meter
-
-
-def number_of(text: str, meter: Meter, is_whole: bool = False) -> int:
-    """As a person types it: a value, or every digit with no point. With `is_whole`, no decimal may be left out."""
-    count, decimals = len(meter.views), meter.decimals
-    if found := re.fullmatch(r"([0-9]{0,20})(?:[.,]([0-9]{1,20}))?", "".join(text.split())):
-        whole, fraction = found[1], found[2] or ""
-        if not fraction and len(whole) == count:
-            return int(whole)
-        if not is_whole and not len(fraction) == 3 > decimals:  # "1,000" may be a thousand
-            fraction = fraction.rstrip("0").ljust(decimals, "0")
-        if found[0] and len(fraction) == decimals and len(whole.lstrip("0")) <= count - decimals:
-            return int("0" + whole + fraction)
-    raise EdgeFsdilError(
-        f"{text[:40]!r} is no number that this meter shows.",
-        f"Type its {count} digits, as in {spelled(int('123456789012'[:count]), meter)}.",
-    )
-
-
-def spelled(number: int, meter: Meter) -> str:
-    text, point = f"{number:0{len(meter.views)}d}", len(meter.views) - meter.decimals
-    return f"{text[:point]}.{text[point:]}".rstrip(".")
-
-
-class Odometer:
-    """One reading over time. Rates go by a steady clock; the calendar only tells how long nothing was running."""
-
-    def __init__(self, meter: Meter, value: _Value | None = None) -> None:
-        self.meter, self.value = meter, value
-        self.reason: str | None = NOT_SEEN
-        self.seen: str | None = None
-        self.latest_clock = 0.0
-        self._belief = digits.Belief(value.number if value else 0)
-        self._clock: float | None = None  # at the belief's last revision, or else at the first look
-        self._has_gap = True  # between the value and that first look
-
-    def state(self, name: str) -> MeterState:
-        value, at = (self.value.number / 10**self.meter.decimals, self.value.time) if self.value else (None, None)
-        return MeterState(name, value, self.meter.unit, at, self.reason, self.seen)
-
-    def set(self, number: int, at: float) -> None:
-        self._belief, self._clock = digits.Belief(number), None
-        self._accept(number, at)
-
-    def look(self, predictions: Sequence[Prediction], at: float, clock: float) -> None:
-        """`at` is in Unix seconds, and `clock` in any that keep pace."""
-        shares, legible = np.stack(list(map(digits.shares_of, predictions))), list(map(digits.is_legible, predictions))
-        untaught = sorted({name for each in predictions for name in each.untaught if digits.digit_of(name) is not None})
-        if self._clock is None or clock < self.latest_clock:  # a recording may begin again
-            self._clock, self._has_gap = clock, True
-        self.latest_clock = clock
-        # The last value can vouch for a wheel that is hidden, but not for the one that moves, nor for most.
-        if self.value and legible[-1] and 2 * sum(legible) > len(legible):
-            seconds = max(clock - self._clock, at - self.value.time if self._has_gap else 0)
-            most = (self.meter.most_per_hour or math.inf) * 10**self.meter.decimals * max(seconds, 1e-3) / 3_600
-            number, reason = self._belief.revise(shares, most)
-            if reason in (None, digits.UNCLEAR):
-                self._clock, self._has_gap = clock, False
-            if digits.has_fallen(number, self.value.number, len(shares)):
-                reason = reason or digits.FALLS
-        else:
-            number, reason = digits.first_number(shares)
-            if self.value or untaught or not all(legible):
-                reason = digits.UNCLEAR
-            elif not reason:
-                self._belief, self._clock = digits.Belief(number), clock
-        if reason == digits.UNCLEAR and untaught:
-            reason = f"a digit may be one that was never taught ({', '.join(untaught)})"
-        if reason:
-            self.reason, self.seen = reason, spelled(number, self.meter)
-        else:
-            self._accept(number, at)
-
-    def _accept(self, number: int, at: float) -> None:
-        self.value, self.reason, self.seen = _Value(number, at, self.meter), None, spelled(number, self.meter)
+        return {key: value for key, value in asdict(self).items() if self.reason or key not in ("reason", "held_since")}
 
 
 class Meters:
@@ -139,10 +64,12 @@ class Meters:
         self.on_news: list[Callable[[MeterState], object]] = []  # from another thread, under the table's lock
         self.announced: dict[str, MeterState] = {}
         self._table, self._path, self._is_live = table, table.site.path / VALUES_FILE, is_live
-        self._stored = _read(self._path) if is_live else {}
-        self._odometers = {name: Odometer(value.meter, value) for name, value in self._stored.items()}
+        records = _read(self._path) if is_live else {}
+        self._odometers = {name: Odometer(record) for name, record in records.items()}
+        self._stored = _roughly(records)
         self._looks: dict[str, dict[str, Reading]] = {}  # by reading and view, until every view has answered
         self._is_failing = False
+        self._questioned: tuple[str, int] | None = None
         self._news, self._closing, self._writing = threading.Event(), threading.Event(), threading.Lock()
         with table.lock:
             self._follow({})
@@ -154,13 +81,13 @@ class Meters:
 
     def states(self) -> list[MeterState]:
         with self._table.lock:
-            return [odometer.state(name) for name, odometer in self._odometers.items()]
+            return [MeterState.of(name, odometer) for name, odometer in self._odometers.items()]
 
     def overview(self) -> dict[str, Any]:
         """By reading: its table and its state, but for the time, which changes with every look."""
         with self._table.lock:
             return {
-                name: msgspec.structs.asdict(own.meter) | asdict(replace(own.state(name), time=None))
+                name: msgspec.structs.asdict(own.record.meter) | asdict(MeterState.of(name, own)) | {"time": None}
                 for name, own in self._odometers.items()
             }
 
@@ -168,12 +95,18 @@ class Meters:
         readings = self._table.setup.readings
         return (name := choose_name(name, readings, "reading")), readings[name]
 
-    def set(self, name: str | None, text: str) -> MeterState:
-        """The owner's word, which no check overrules."""
+    def questions(self, name: str, number: int, predictions: Sequence[Prediction], at: float) -> list[str]:
+        """A number that is typed again has been questioned already."""
         with self._table.lock:
-            name, meter = self.choose(name)
-            (odometer := self._odometers[name]).set(number_of(text, meter), time.time())
-            state = odometer.state(name)
+            found = self._odometers[self.choose(name)[0]].questions(number, predictions, at)
+            is_again, self._questioned = self._questioned == (name, number), (name, number) if found else None
+            return [] if is_again else found
+
+    def set(self, name: str, number: int, predictions: Sequence[Prediction] = (), at: float = 0) -> MeterState:
+        """The owner's word, about the present or about a picture from `at` and the answers to it."""
+        with self._table.lock:
+            (odometer := self._odometers[self.choose(name)[0]]).set(number, predictions, at or time.time())
+            state, self._questioned = MeterState.of(name, odometer), None
         self._store_and_announce()
         return state
 
@@ -193,16 +126,16 @@ class Meters:
                 if reason == odometer.reason:
                     continue
                 odometer.reason, odometer.seen = reason, None
-            elif len(look) < len(odometer.meter.views):
+            elif len(look) < len(odometer.record.meter.views):
                 self._looks[name] = look
                 continue
             else:
-                predictions = [found for view in odometer.meter.views if (found := look[view].prediction)]
-                usual = time.monotonic() if self._is_live else odometer.latest_clock + _PICTURE_SECONDS
+                predictions = [found for view in odometer.record.meter.views if (found := look[view].prediction)]
+                usual = time.monotonic() if self._is_live else (odometer.clock or 0) + _PICTURE_SECONDS
                 odometer.look(predictions, reading.time, usual if reading.offset is None else reading.offset)
             self._news.set()
             for subscriber in self.on_look:
-                subscriber(odometer.state(name))
+                subscriber(MeterState.of(name, odometer))
 
     def _on_edit(self, edit: Edit) -> None:
         if edit.setup is not self._table.setup:
@@ -212,13 +145,13 @@ class Meters:
         """A value goes with its reading's name, or else with its views. It is lost if its digits change meaning."""
         readings, before, self._odometers = self._table.setup.readings, self._odometers, {}
         gone = (odometer for name, odometer in before.items() if name not in readings)
-        by_views = {tuple(renamed.get(view, view) for view in odometer.meter.views): odometer for odometer in gone}
+        by_views = {tuple(renamed.get(view, view) for view in own.record.meter.views): own for own in gone}
         self._readings_of: dict[str, list[str]] = {}
         for name, meter in readings.items():
             odometer = before.get(name) or by_views.pop(meter.views, None)
-            if not odometer or spelled(0, odometer.meter) != spelled(0, meter):
-                odometer = Odometer(meter)
-            odometer.meter, self._odometers[name] = meter, odometer
+            if not odometer or spelled(0, odometer.record.meter) != spelled(0, meter):
+                odometer = Odometer(Record(meter))
+            odometer.record.meter, self._odometers[name] = meter, odometer
             for view in meter.views:
                 self._readings_of.setdefault(view, []).append(name)
         self._looks.clear()
@@ -235,12 +168,12 @@ class Meters:
     def _store_and_announce(self, is_last: bool = False) -> None:
         with self._writing:
             with self._table.lock:
-                states, odometers = self.states(), self._odometers.items()
-                values = {
-                    name: msgspec.structs.replace(own.value, meter=own.meter) for name, own in odometers if own.value
+                states = self.states()
+                records = {
+                    name: copy(own.record) for name, own in self._odometers.items() if own.record.number is not None
                 }
-            if values != self._stored and (is_last or _roughly(values) != _roughly(self._stored)):
-                self._store(values)
+            if (is_last and records) or _roughly(records) != self._stored:
+                self._store(records)
             with self._table.lock:
                 before = {state.essence: state for state in self.announced.values()}
                 self.announced = {state.reading: before.get(state.essence, state) for state in states}
@@ -248,11 +181,11 @@ class Meters:
                     for subscriber in self.on_news:
                         subscriber(state)
 
-    def _store(self, values: dict[str, _Value]) -> None:
+    def _store(self, records: dict[str, Record]) -> None:
         try:
             with locked(self._path.parent):
-                write_atomically(self._path, msgspec.json.encode(values))
-            self._stored, self._is_failing = values, False
+                write_atomically(self._path, msgspec.json.encode(records))
+            self._stored, self._is_failing = _roughly(records), False
         except EdgeFsdilError as error:
             if not self._is_failing:
                 log.warning("%s The readings go on, but a restart would take them back.", error.cause)
@@ -264,13 +197,13 @@ def _go_together(one: Reading, other: Reading) -> bool:
     return one.camera != other.camera or (one.frame, one.time) == (other.frame, other.time)
 
 
-def _roughly(values: dict[str, _Value]) -> object:
-    return {name: (value.number, value.meter, value.time // _REFRESH_SECONDS) for name, value in values.items()}
+def _roughly(records: dict[str, Record]) -> object:
+    return {name: (own.number, own.meter, own.time // _REFRESH_SECONDS) for name, own in records.items()}
 
 
-def _read(path: Path) -> dict[str, _Value]:
+def _read(path: Path) -> dict[str, Record]:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, _Value])
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, Record])
     except FileNotFoundError:
         return {}
     except (OSError, msgspec.MsgspecError, UnicodeDecodeError) as error:

@@ -24,15 +24,6 @@ UNITS: dict[Measured, tuple[str, ...]] = {
     "gas": ("m³", "L", "ft³", "CCF", "MCF"),
     "energy": ("kWh", "Wh", "MWh", "GWh", "J", "kJ", "MJ", "GJ", "cal", "kcal", "Mcal", "Gcal"),
 }
-_HOUSEHOLD_RATES = {
-    "m³": 6,
-    "L": 6_000,
-    "gal": 1_600,
-    "ft³": 400,
-    "CCF": 4,
-    "kWh": 50,
-    "Wh": 50_000,
-}  # at most, an hour
 
 
 class ViewRules(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -68,6 +59,7 @@ class Meter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     unit: str = ""
     most_per_hour: Annotated[float, Meta(gt=0, le=1e15)] | None = None
     device_class: Measured | None = None
+    may_fall: bool = False
 
     def checked(self, name: str, views: list[str]) -> "Meter":
         """With its views and its unit as they are spelled elsewhere, and with what the unit measures."""
@@ -88,10 +80,6 @@ class Meter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             )
         usual = "gas" if "gas" in fitting and re.search(r"(?i)ga[sz]", name) else next(iter(fitting), None)
         return msgspec.structs.replace(self, views=tuple(views), unit=unit, device_class=self.device_class or usual)
-
-
-def usual_rate(unit: str) -> float | None:
-    return next((rate for known, rate in _HOUSEHOLD_RATES.items() if name_key(known) == name_key(unit)), None)
 
 
 def follow_views(readings: dict[str, Any], names: dict[str, str | None]) -> None:

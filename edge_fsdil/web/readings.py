@@ -1,5 +1,7 @@
 """The routes for readings: numbers that several views show together."""
 
+import time
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -7,15 +9,20 @@ from fastapi import APIRouter, Depends
 from pydantic import Field
 
 from edge_fsdil.cameras.pictures import Crop
-from edge_fsdil.classifier.classifier import ConflictError
-from edge_fsdil.classifier.lesson import LearnResult
+from edge_fsdil.classifier.classifier import ConflictError, Prediction
+from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.learning.workbench import no_progress
+from edge_fsdil.site.api import Classifier
 from edge_fsdil.site.config import View, choose_name
-from edge_fsdil.site.meters import MeterState, number_of
-from edge_fsdil.site.rules import MOST_DIGITS, Measured, usual_rate
+from edge_fsdil.site.digits import BLANK, MINUS, number_of, symbol_of, symbols_of
+from edge_fsdil.site.lesson_job import add_class
+from edge_fsdil.site.meters import MeterState
+from edge_fsdil.site.rules import MOST_DIGITS, Measured
 from edge_fsdil.web.service import JsonBody, Name, Running, Service
 
 _KNOWN = 0.95  # confidence; a picture that is read as surely as that would teach nothing
+_AS_DRAWN = {"find_region": False}  # five digits cannot tell which part of a view the others need
 
 routes = APIRouter()
 
@@ -27,6 +34,7 @@ class ReadingChanges(JsonBody):
     unit: str | None = None
     most_per_hour: Annotated[float, Field(gt=0)] | None = None
     device_class: Measured | None = None
+    may_fall: bool | None = None
 
 
 class NewReading(ReadingChanges):
@@ -36,6 +44,7 @@ class NewReading(ReadingChanges):
 
 class ValueBody(JsonBody):
     value: str | float
+    force: bool = True
 
 
 class NumberBody(JsonBody):
@@ -59,9 +68,8 @@ def readings(service: Running) -> list[MeterState]:
 
 @routes.post("/readings", status_code=201)
 def add_reading(service: Running, body: NewReading) -> dict[str, str]:
-    """`views` run from the most significant digit down. Left out, `most_per_hour` is a household's, by the unit."""
-    changes = {"most_per_hour": usual_rate(body.unit or "")} | _changes(service, body)
-    return {"name": service.site.change_reading(None, body.name, changes)}
+    """`views` run from the most significant digit down."""
+    return {"name": service.site.change_reading(None, body.name, _changes(service, body))}
 
 
 @routes.patch("/readings")
@@ -78,36 +86,54 @@ def remove_reading(service: Running, reading: ChosenReading) -> None:
 
 @routes.put("/readings/value")
 def set_value(service: Running, reading: ChosenReading, body: ValueBody) -> MeterState:
-    """The value that later looks are checked against. It may be lower than the last."""
+    """The value that later looks are checked against. With `force` false, an unlikely one is refused once."""
     meters, value = service.outputs.meters, body.value
-    return meters.set(reading, value if isinstance(value, str) else f"{value:.{meters.choose(reading)[1].decimals}f}")
+    meter = meters.choose(reading)[1]
+    number = number_of(value if isinstance(value, str) else f"{value:.{meter.decimals}f}", meter)
+    if not body.force and (questions := meters.questions(reading, number, (), time.time())):
+        raise ConflictError(" ".join(questions), "If it is right, set it again.")
+    return meters.set(reading, number)
 
 
 @routes.post("/readings/teach")
 def teach(service: Running, reading: ChosenReading, body: NumberBody) -> dict[str, Any]:
     """Learn the digits that are not yet read surely, from the `number` that the meter shows, and take it as the value.
 
-    It is that of the newest frame, or of a `frozen` one. If a lesson is objected to, the value stays.
+    It is that of the newest frame, or of a `frozen` one. While there are `objections`, the value stays.
     """
-    meter, setup = service.outputs.meters.choose(reading)[1], service.table.setup
-    digits = f"{number_of(body.number, meter, is_whole=True):0{len(meter.views)}d}"
+    meters, setup = service.outputs.meters, service.table.setup
+    number = number_of(body.number, meter := meters.choose(reading)[1], is_whole=True)
     if service.job.is_running():
         raise ConflictError("It is learning already.", "Wait for that to end.")
     views = [setup.views[name] for name in meter.views]
-    lessons: dict[str, dict[str, list[Crop]]] = {}  # by classifier and class
-    for view, digit, crop in zip(views, digits, _crops(service, views, body.frozen), strict=True):
-        classifier = service.classifier(None, view.name)
-        classifier.store.version().class_index(digit)
-        if (found := classifier.predict(crop)).label != digit or found.confidence < _KNOWN:
-            lessons.setdefault(view.classifier, {}).setdefault(digit, []).append(crop)
-    results: dict[str, LearnResult] = {}
-    for name, pictures in lessons.items():
+    crops, classifiers = _crops(service, views, body.frozen), [service.classifier(None, view.name) for view in views]
+
+    def answers() -> list[Prediction]:
+        return [classifier.predict(crop) for classifier, crop in zip(classifiers, crops, strict=True)]
+
+    at, state, results = crops[-1].time or 0, None, {}
+    if not (objections := [] if body.force else meters.questions(reading, number, answers(), at)):
+        results = _learn(service, zip(classifiers, crops, symbols_of(number, crops, meter), strict=True), body.domain)
+        objections = [text for result in results.values() if not result.activated for text in result.objections]
+        state = None if objections else meters.set(reading, number, answers(), at)
+    return {"state": state, "objections": objections, "results": {name: asdict(own) for name, own in results.items()}}
+
+
+def _learn(service: Service, shots: Iterable[tuple[Classifier, Crop, str]], domain: str | None) -> dict[str, Any]:
+    """The number has been questioned already, and the guard would object to every digit that was misread."""
+    pictures: dict[str, dict[str, list[Crop]]] = {}  # by classifier and class
+    for classifier, crop, symbol in shots:
+        names = classifier.store.version().class_names
+        if (label := next((name for name in names if symbol_of(name) == symbol), symbol)) in {BLANK, MINUS} - {*names}:
+            add_class(classifier, label)
+        if (found := classifier.predict(crop)).label != label or found.confidence < _KNOWN:
+            pictures.setdefault(classifier.name, {}).setdefault(label, []).append(crop)
+    results = {}
+    for name, own in pictures.items():
         classifier = service.classifier(name)
-        domain = body.domain or classifier.store.version().latest_domain
-        results[name] = classifier.learn(domain, pictures, method="lda", force=body.force)
-    is_taken = all(result.activated for result in results.values())
-    state = service.outputs.meters.set(reading, digits) if is_taken else None
-    return {"state": state, "results": {name: asdict(result) for name, result in results.items()}}
+        lesson = Lesson(domain or classifier.store.version().latest_domain, own, settings=_AS_DRAWN, force=True)
+        results[name] = classifier.prepare(lesson).run_sums(no_progress)
+    return results
 
 
 def _crops(service: Service, views: list[View], frozen: int | None) -> list[Crop]:
