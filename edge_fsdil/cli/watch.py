@@ -167,8 +167,9 @@ class _Printer:
 
 def _meter_line(state: MeterState) -> str:
     value = "no value" if state.value is None else f"{state.value:.12g} {state.unit}".rstrip()
-    held = " ".join(filter(None, ("held back", state.seen)))
-    return f"{state.reading}  {value}" + (f"  ({held}: {state.reason})" if state.reason else "")
+    since = time.strftime("held since %F %T: ", time.localtime(state.held_since)) if state.held_since else ""
+    why = since + "; it reads ".join(filter(None, (state.reason, state.seen)))
+    return f"{state.reading}  {value}" + (f"  ({why})" if state.reason else "")
 
 
 def _with_reason(state: str, reason: str | None) -> str:

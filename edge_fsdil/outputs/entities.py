@@ -96,10 +96,10 @@ def reading_entities(device: Device, name: str, meter: Meter, is_asked: bool, ma
     total = {
         "state_topic": (topic := device.reading_topic(name, "state")),
         "value_template": "{{ value_json.value }}",
-        "state_class": "total_increasing",
+        "state_class": ("total" if meter.device_class else "measurement") if meter.may_fall else "total_increasing",
         "suggested_display_precision": meter.decimals,
         **{field: value for field, value in kinds.items() if value},
-        **_attributes(topic, "reason", "seen"),
+        **_attributes(topic, "reason", "seen", "held_since"),
     }
     entities = _entity(device, "sensor", key, name, total | running)
     if is_asked:

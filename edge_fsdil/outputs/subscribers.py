@@ -24,7 +24,8 @@ from edge_fsdil.outputs.recorder import EventRecorder
 from edge_fsdil.outputs.state_counters import StateCounters
 from edge_fsdil.outputs.webhooks import Webhook
 from edge_fsdil.site.commands import ViewCommands
-from edge_fsdil.site.meters import NOT_SEEN, Meters, MeterState
+from edge_fsdil.site.meters import Meters, MeterState
+from edge_fsdil.site.odometer import NOT_SEEN
 from edge_fsdil.site.states import Edit, Row, StateTable
 
 _BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)
@@ -131,11 +132,16 @@ class Subscribers(Collector):
             reused.add_metric(labels, self._reused[view])
         values = GaugeMetricFamily("edge_fsdil_reading", "The last value that passed", labels=["reading", "unit"])
         held = GaugeMetricFamily("edge_fsdil_reading_held_back", "1 while looks give no value", labels=["reading"])
+        since = GaugeMetricFamily("edge_fsdil_reading_held_since", "Unix time of a held value", labels=["reading"])
         for meter in self.meters.states():
             held.add_metric([meter.reading], meter.reason is not None)
             if meter.value is not None:
                 values.add_metric([meter.reading, meter.unit], meter.value)
-        yield from (family for family in (states, *gauges.values(), frames, reused, values, held) if family.samples)
+            if meter.held_since:
+                since.add_metric([meter.reading], meter.held_since)
+        yield from (
+            family for family in (states, *gauges.values(), frames, reused, values, held, since) if family.samples
+        )
         yield GaugeMetricFamily("edge_fsdil_learning", "1 while a lesson is being learned", self._is_learning())
         if self._broker:
             yield GaugeMetricFamily("edge_fsdil_mqtt_connected", "1 while connected", self._broker.connected.is_set())
