@@ -1,8 +1,7 @@
 // A classifier's classes and versions, and starting a new one.
 
 import { Button, Card, Field, Form, Segments, askName, confirm, dot, html, notice, problemNotice, quiet, toast, useLoaded, useState } from "./controls.js";
-import { OwnerError, classesOf, get, isLoneHome, remembered, send, shotsWhere, site, until } from "./device.js";
-import { DIGITS } from "./readings.js";
+import { DIGITS, OwnerError, classesOf, get, isLoneHome, remembered, send, shotsWhere, site, until } from "./device.js";
 import { clockTime, colorOf, count, dotted, link, percent, quoted, titleOf, untaughtWords } from "./words.js";
 
 const EXAMPLES = ["such as closed", "such as open"];

@@ -13,6 +13,8 @@ export const names = (part) => sortedNames[part];
 export const viewsWhere = (key, value) => names("views").filter((name) => site.views[name][key] === value);
 export const isLoneHome = () => site.about.is_site === false; // one camera and one box, whose names its owner never chose
 export const classesOf = (classifier) => site.classifiers[classifier]?.classes ?? [];
+export const DIGITS = [..."0123456789"];
+export const hasDigits = (classifier) => DIGITS.every((digit) => classesOf(classifier).includes(digit));
 export const stateOf = (view) => site.states[view] ?? { state: "unavailable", label: null, available: false };
 export const shotsWhere = (key, value) => site.work.shots.filter((shot) => shot[key] === value);
 export const questionsOf = (classifier) => site.work.questions.filter((picture) => picture.classifier === classifier);

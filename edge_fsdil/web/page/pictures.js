@@ -1,7 +1,7 @@
 // Pictures from the device: a held one, a camera's with its regions drawn over it, and the handles that move a region.
 
 import { html, useEffect, useLayoutEffect, useLoaded, useMemo, useRef, useState } from "./controls.js";
-import { getFile, site } from "./device.js";
+import { getFile, hasDigits, site } from "./device.js";
 import { boxAround, clamp, cornersOf, distance, inside, middleOf, moved, sizeOf, withCorner } from "./geometry.js";
 import { stateWords, viewColor } from "./words.js";
 
@@ -73,7 +73,7 @@ export function CameraPicture({ camera, frozen, views, look = liveLook, onTap, f
     const region = site.classifiers[site.views[view].classifier]?.found_regions?.[view];
     return region && html`<polygon points=${cornersOf(region).join(" ")} aria-label="The part that ${view} reads" />`;
   };
-  const nameTag = ({ view, corners }) => html`<div class="name" aria-hidden="true"
+  const nameTag = ({ view, corners }) => !hasDigits(site.views[view].classifier) && html`<div class="name" aria-hidden="true"
     style=${percentages(boxAround(corners), ["left", "top", "width", "height"])}><span>${view}</span></div>`;
   const { status, trouble } = site.cameras[camera] ?? {};
   const [headline, more] = (!frozen && TROUBLES[status]) || [];

@@ -1,17 +1,15 @@
 // Readings: the number that several digit views show together. Setting one up, showing it, and typing what the meter shows.
 
-import { Button, Card, Field, Form, confirm, html, notice, problemNotice, quiet, sheet, toast, useLoaded, useState } from "./controls.js";
-import { OwnerError, classesOf, getFile, names, send, site, until, viewsWhere } from "./device.js";
+import { Button, Card, Check, Field, Form, confirm, html, notice, problemNotice, quiet, sheet, toast, useLoaded, useState } from "./controls.js";
+import { OwnerError, getFile, hasDigits, names, send, site, until, viewsWhere } from "./device.js";
 import { boxAround, cornersOf, middleOf } from "./geometry.js";
 import { CameraPicture } from "./pictures.js";
-import { count, dotted, untaughtWords } from "./words.js";
+import { clockTime, count, dotted, untaughtWords } from "./words.js";
 
-export const DIGITS = [..."0123456789"];
 const UNITS = ["m³", "L", "gal", "ft³", "kWh"];
 const MEASURED = [["", "Go by the unit"], "water", "gas", "energy"];
 const MOST_DIGITS = 12;
 
-export const hasDigits = (classifier) => DIGITS.every((digit) => classesOf(classifier).includes(digit));
 export const readingOf = (view) => names("readings").find((reading) => site.readings[reading].views.includes(view));
 const digitViews = () => names("views").filter((view) => hasDigits(site.views[view].classifier));
 const viewCorners = (view) => cornersOf(site.views[view].region);
@@ -20,28 +18,28 @@ const valueWords = ({ value, decimals, unit }) => (value === null ? "No value ye
 // Showing
 
 export function ReadingCard({ reading, children }) {
-  const { views, reason, seen, value } = site.readings[reading];
+  const { views, reason, seen, held_since: since } = site.readings[reading];
   const type = () => sheet(`The number of “${reading}”`, ({ close }) => site.readings[reading]?.views.every((view) => site.views[view])
     && html`<${TypeNumber} reading=${reading} onDone=${close} />`);
   return html`<section class="card">
     <h2 class="quiet">${reading}</h2>
     <div class="verdict"><p class="big">${valueWords(site.readings[reading])}</p>${children ?? html`<${Button} action=${type}>Type the number<//>`}</div>
-    ${notice(reason && `${value === null ? "Waiting" : "Held back"}: ${reason}.${seen ? ` It last saw ${seen}.` : ""}`)}
+    ${notice(reason && `${since ? `Held since ${clockTime(since)}` : "Waiting"}: ${reason}.${/\d/.test(seen) ? ` It reads ${seen}.` : ""}`)}
     ${[...new Set(views.map((view) => site.views[view]?.classifier))].map((classifier) => quiet(untaughtWords(classifier)))}
   </section>`;
 }
 
 // The picture is frozen, so that the number typed is that of the digits which are learned.
 export function TypeNumber({ reading, onDone }) {
-  const { views, decimals } = site.readings[reading];
-  const [{ camera }, [number, setNumber], [objections, setObjections], [takes, setTakes]] = [site.views[views[0]], useState(""), useState([]), useState(0)];
+  const { views, decimals, may_fall: mayFall } = site.readings[reading];
+  const [{ camera }, [number, setNumber], [takes, setTakes]] = [site.views[views[0]], useState(""), useState(0)];
   const shown = views.filter((view) => site.views[view].camera === camera);
   const { data: frozen, problem } = useLoaded(async () => {
     const { id } = await send("POST", "frozen", { camera });
     return { id, takes, file: await getFile(`frozen/${id}`) };
   }, [takes, site.connection, site.cameras[camera].status]);
   const isReady = frozen?.takes === takes && !problem;
-  const setValue = (value) => send("PUT", "readings/value", { reading }, { value });
+  const setValue = (value, force) => send("PUT", "readings/value", { reading }, { value, force });
 
   function finish(words, before, results = {}) {
     async function undo() {
@@ -52,27 +50,23 @@ export function TypeNumber({ reading, onDone }) {
     setNumber("");
     onDone ? onDone() : setTakes(takes + 1);
   }
-  async function teach(force) {
+  async function teach() {
     const before = site.readings[reading].value;
-    const { state, results } = await send("POST", "readings/teach", { reading }, { number, force, frozen: shown.length === views.length ? frozen.id : null });
-    setObjections(state ? [] : Object.values(results).flatMap((result) => (result.activated ? [] : result.objections)));
+    const { state, objections, results } = await send("POST", "readings/teach", { reading }, { number, frozen: shown.length === views.length ? frozen.id : null });
+    if (!state) throw new OwnerError(`${objections.join(" ")} If your number is right, teach it again.`);
     const learned = Object.values(results).reduce((sum, { images }) => sum + images, 0);
-    if (state) finish(`${learned ? `Learned ${count(learned, "digit")}.` : "It knew these digits."} The value is ${valueWords({ ...state, decimals })}.`, before, results);
+    finish(`${learned ? `Learned ${count(learned, "digit")}.` : "It knew these digits."} The value is ${valueWords({ ...state, decimals })}.`, before, results);
   }
   async function onlySet() {
     const before = site.readings[reading].value;
-    finish(`The value is ${valueWords({ ...(await setValue(number)), decimals })}.`, before);
+    finish(`The value is ${valueWords({ ...(await setValue(number, false)), decimals })}.`, before);
   }
-  return html`<${Form} action=${() => teach(false)}>
+  return html`<${Form} action=${teach}>
     <${CameraPicture} camera=${camera} frozen=${frozen?.file ?? null} views=${shown} look=${() => ({})}
       focus=${cornersOf(boxAround(shown.flatMap(viewCorners)))} focusKey=${String(shown)} focusShare=${0.9} />
     ${problemNotice(site.cameras[camera].status === "ok" && problem)}
-    <${Field} label="What does the meter show?" inputmode="decimal" required maxlength="40" value=${number} set=${(text) => (setNumber(text), setObjections([]))}
+    <${Field} label="What does the meter show?" inputmode=${mayFall ? "text" : "decimal"} required maxlength="40" value=${number} set=${setNumber}
       hint="All ${count(views.length, "digit")} of this picture${decimals ? `, ${decimals} of them after the point` : ""}. For a wheel between two, type the one that it is leaving." />
-    ${objections.length > 0 && html`<div class="notice refused">
-      <strong>That was not learned, and the value stays.</strong>${objections.map((text) => html`<p>${text}</p>`)}
-      <${Button} action=${() => teach(true)}>The number is right: learn it anyway<//>
-    </div>`}
     <div class="buttons">
       <${Button} action=${() => setTakes(takes + 1)}>New picture<//>
       <${Button} action=${onlySet} disabled=${!number.trim()}>Only set the value<//>
@@ -108,14 +102,14 @@ function unusedDigits(classifier) {
 }
 
 export function ReadingForm({ reading, classifier, onDone }) {
-  const [opened] = useState({ name: reading, ...site.readings[reading] });
+  const [opened] = useState({ name: reading, may_fall: false, ...site.readings[reading] });
   const [typed, setTyped] = useState({ views: unusedDigits(classifier), decimals: 0, unit: "m³", ...opened });
   const bound = (key) => ({ value: typed[key] ?? "", set: (value) => setTyped((old) => ({ ...old, [key]: value })) });
   const { views } = typed;
   async function save() {
     if (!views.length || views.length > MOST_DIGITS) throw new OwnerError(`Tap between 1 and ${MOST_DIGITS} digits, the leftmost first.`);
-    const { name, unit, decimals, most_per_hour: rate, device_class: measured } = typed;
-    const values = { name, views, unit, decimals: Number(decimals), most_per_hour: rate ? Number(rate) : null, device_class: measured || null };
+    const { name, unit, decimals, most_per_hour: rate, device_class: measured, may_fall: mayFall } = typed;
+    const values = { name, views, unit, decimals: Number(decimals), most_per_hour: rate ? Number(rate) : null, device_class: measured || null, may_fall: mayFall };
     const changes = Object.fromEntries(Object.entries(values).filter(([key, value]) => JSON.stringify(value) !== JSON.stringify(opened[key] ?? null)));
     const losesValue = reading && opened.value !== null && ("decimals" in changes || views.length !== opened.views.length);
     if (losesValue && !(await confirm("Change its digits?", [`Its value, ${valueWords(opened)}, is forgotten and begins again.`], "Change them"))) return;
@@ -139,9 +133,9 @@ export function ReadingForm({ reading, classifier, onDone }) {
     <datalist id="units">${UNITS.map((value) => html`<option value=${value} />`)}</datalist>
     <details><summary>More settings</summary><div class="pair">
       <${Field} label="Most per hour" ...${bound("most_per_hour")} type="number" inputmode="decimal" min="0.000001" step="any"
-        placeholder=${reading ? "no limit" : "a household's"} hint="A faster rise is held back." />
+        placeholder="learned" hint="A faster rise is held back." />
       <${Field} label="It measures" ...${bound("device_class")} options=${MEASURED} />
-    </div></details>
+    </div><${Check} ...${bound("may_fall")}>Its value may fall<//></details>
     <div class="buttons"><button class="main">${reading ? "Save" : "Add this reading"}</button></div>
   <//>`;
 }

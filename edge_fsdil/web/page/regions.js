@@ -1,4 +1,4 @@
-// Marking what to watch in a camera's picture: one view, or a whole row of bays at once.
+// Marking what to watch in a camera's picture: one view, or a whole row at once.
 
 import { Button, Card, Field, Form, Segments, confirm, html, notice, quiet, toast, useRef, useState } from "./controls.js";
 import { OwnerError, isLoneHome, names, send, shotsWhere, site, until, viewsWhere } from "./device.js";
@@ -70,7 +70,7 @@ function ViewForm({ camera, edit, parts, isAcross, change, open, finish }) {
   const namesake = spare.find((name) => name.toLowerCase() === edit.name.trim().toLowerCase()); // of a view that was removed
   const classifier = edit.classifier ?? namesake ?? (shape === "row" && neighbour ? neighbour.classifier : "");
   const known = [...names("classifiers").map((name) => [name, `The same as “${titleOf(name)}”`]), ...spare.map((name) => [name, `What “${name}” learned before`])];
-  const shapes = [["box", "Box"], !isLoneHome() && ["slanted", "Slanted"], !views.length && ["row", "Row of bays"], ["whole", "Whole picture"]].filter(Boolean);
+  const shapes = [["box", "Box"], !isLoneHome() && ["slanted", "Slanted"], !views.length && ["row", "Row"], ["whole", "Whole picture"]].filter(Boolean);
   const [row, isNamed] = [views.length === 1 ? rowOf(views[0]) : [], views.length < 2 && !isLoneHome()];
   const saving = (work) => async () => {
     change({ isSaving: true });
@@ -89,10 +89,10 @@ function ViewForm({ camera, edit, parts, isAcross, change, open, finish }) {
     ${quiet(HINTS[shape] ?? "Drag the corners close around the part that changes.")}
     ${row.length > 1 && html`<${Button} class="small" action=${() => open(row)}>Change the whole row of ${row.length}<//>`}
     ${shape === "row" && html`<div class="row end">
-      <${Field} label="Bays in the row" type="number" inputmode="numeric" required min="2" max=${MOST_BAYS} value=${edit.bays} set=${(bays) => change({ bays })} />
+      <${Field} label="Views in the row" type="number" inputmode="numeric" required min="2" max=${MOST_BAYS} value=${edit.bays} set=${(bays) => change({ bays })} />
       <${Button} action=${() => change({ isAcross: !isAcross })}>Split the other way<//>
     </div>`}
-    ${isNamed && html`<${Field} label="Name" required maxlength="90" placeholder="such as gate or bay" value=${edit.name} set=${(name) => change({ name })} />`}
+    ${isNamed && html`<${Field} label="Name" required maxlength="90" placeholder="such as gate, bay or digit" value=${edit.name} set=${(name) => change({ name })} />`}
     ${isNamed && known.length > 0 && html`<${Field} label="Its classes" options=${[["", "New ones, named next"], ...known]} value=${classifier}
       set=${(name) => change({ classifier: name })} hint="Views with the same classes share a classifier: a lesson in one teaches all." />`}
     <div class="buttons">
@@ -133,7 +133,7 @@ function rowOf(view) {
 async function addViews(camera, name, regions, classifier, isRow) {
   const last = Math.max(0, ...names("views").filter((view) => stemOf(view) === name.trim()).map((view) => Number(view.split("-").at(-1))));
   const views = regions.map((region, index) => ({ name: isRow ? `${name.trim()}-${String(last + index + 1).padStart(2, "0")}` : name, region }));
-  if (!name.trim()) throw new OwnerError("Give it a name, such as gate or bay.");
+  if (!name.trim()) throw new OwnerError("Give it a name, such as gate, bay or digit.");
   const added = await send("POST", "views", {}, { camera, classifier, views });
   await until(() => site.views[added.views[0]]);
   return { classifier: added.classifier };

@@ -3,11 +3,11 @@
 
 import { ClassButtons, StartForm } from "./classifier.js";
 import { Button, Card, Check, Field, FileButton, Segments, dot, html, notice, problemNotice, quiet, toast, useLoaded, useRef, useState } from "./controls.js";
-import { OwnerError, PICTURE_GONE, classesOf, get, getFile, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, until, viewsWhere } from "./device.js";
+import { OwnerError, PICTURE_GONE, classesOf, get, getFile, hasDigits, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, until, viewsWhere } from "./device.js";
 import { cornersOf } from "./geometry.js";
 import { LessonCard, relabel, waitingShots } from "./lesson.js";
 import { CameraPicture, HeldPicture } from "./pictures.js";
-import { ReadingCard, ReadingForm, TypeNumber, hasDigits, readingOf } from "./readings.js";
+import { ReadingCard, ReadingForm, TypeNumber, readingOf } from "./readings.js";
 import { clockTime, colorOf, count, go, link, staleWords, titleOf } from "./words.js";
 
 const hasRecordings = (camera) => site.cameras[camera].source.startsWith("frigate://");

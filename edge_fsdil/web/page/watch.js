@@ -2,12 +2,12 @@
 
 import { ClassButtons } from "./classifier.js";
 import { Button, Card, Form, confirm, dot, html, notice, problemNotice, quiet, sheet, toast, useLoaded } from "./controls.js";
-import { classesOf, get, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, stateOf, until, viewsWhere } from "./device.js";
+import { classesOf, get, hasDigits, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, stateOf, until, viewsWhere } from "./device.js";
 import { cornersOf } from "./geometry.js";
 import { LastDay } from "./history.js";
 import { showOptions } from "./options.js";
 import { CameraPicture, HeldPicture } from "./pictures.js";
-import { ReadingCard, hasDigits, readingOf } from "./readings.js";
+import { ReadingCard, readingOf } from "./readings.js";
 import { AcceptPosition } from "./regions.js";
 import { showWhy } from "./why.js";
 import { clockTime, colorOf, count, dotted, go, link, percent, sentence, staleWords, stateWords, titleOf, untaughtWords, viewColor } from "./words.js";
