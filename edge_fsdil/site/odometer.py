@@ -85,7 +85,7 @@ class Odometer:
     def questions(self, number: int, predictions: Sequence[Prediction], at: float) -> list[str]:
         """About a number that was typed for a picture from `at`."""
         record, digits, found = self.record, Digits(self.record.meter, predictions), []
-        if digits.support(number, _LOOSE).min() < _RISK and predictions:
+        if predictions and (digits.are_clear & (digits.support(number, _LOOSE) < _RISK)).any():
             found.append(f"The picture seems to show {digits.as_read()}.")
         if record.number is not None and not self._is_past(number, at):
             has_fallen, last = self._has_fallen(number, record.number), spelled(record.number, record.meter)
