@@ -1,12 +1,17 @@
 """The default as users get it: CLIP's own weights, on the engine that this machine chooses, before photographs."""
 
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tomlkit
 from PIL import Image
 from scipy.optimize import least_squares
 
+from camera import Lines, MjpegCamera
 from edge_fsdil import Classifier
 from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.classifier.transfer import without_lone_shots
@@ -16,6 +21,10 @@ from edge_fsdil.head.sums import leading_axes, per_block
 from edge_fsdil.versions.file import encode_version, read_version
 from photographs import STATES, foreign, gauge, hidden, panel, taken_again, workshop, workshops
 from pictures import CLASSES, contents, shots, write_folder
+from services import Api
+from wheels import display
+
+pytest_plugins = ["browsing"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -173,3 +182,36 @@ def test_a_lesson_that_contradicts_an_earlier_one_under_another_name_says_what_i
     assert not result.activated and "taught as 'cup' in 'day' would then read as 'cat'" in result.objections[0]
     taught.rollback(result.version)
     assert result.costs["day"] > 15 and taught.score(check).per_class["cup"] < 80, "and so it would"
+
+
+def test_a_meter_is_taught_on_the_page_by_typing_alone(day, owner, spawn, tmp_path):
+    """`serve` is a process, so that what it loads can be seen."""
+    numbers = range(-1246, -1220)
+    with MjpegCamera(lambda text, _, seed: display(text, seed), (f"{numbers[0]:6d}", None), fps=5) as camera:
+        regions = {name: [place / 6, 0, 0.166, 1] for place, name in enumerate("abcdef")}
+        tables = {
+            "cameras": {"cellar": {"source": camera.url}},
+            "views": {
+                name: {"camera": "cellar", "classifier": "digits", "region": own} for name, own in regions.items()
+            },
+            "readings": {"heat": {"views": list(regions)}},
+        }
+        (tmp_path / "site.toml").write_text(tomlkit.dumps(tables))
+        Classifier.create(tmp_path, list("0123456789"))
+        process = spawn("serve", "--site", tmp_path, "--port", 0, stdout=subprocess.DEVNULL)
+        served = Api(int(re.search(r":(\d+)/$", Lines(process.stderr).wait(lambda line: "The page is at" in line))[1]))
+        owner.open(served)
+        typed = []
+        for number in numbers:
+            served.wait_for_scene(camera, f"{number:6d}")
+            if served.get("readings")[0]["reason"]:
+                typed.append(number)
+                owner.press("Type the number")
+                owner.type("What does the meter show?", str(number))
+                owner.press("Teach these digits")
+                owner.sees(f"The value is {number}.")
+            assert abs(served.get("readings")[0]["value"] - number) <= 1, typed
+        owner.sees("-122", ".big")
+        assert len(typed) <= 15 and len({*typed} & {*numbers[-8:]}) <= 1, typed
+        assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+        assert Classifier(tmp_path).status().classes[10:] == ["blank", "minus"]
