@@ -84,6 +84,16 @@ def test_an_early_wheel_is_held_once_and_then_understood(seconds, most_per_hour)
     assert [number for number in found if found[number] != (number, None)] == [*range(4476, 4500, 2)]
 
 
+def test_an_early_wheel_is_no_leap_on_a_meter_that_has_never_moved():
+    meter = Watched(5889)
+    assert meter.sees(*[5889] * 20, 5899, 5899)[0] == 5889 and meter.sees(5890) == (5890, None)
+
+
+def test_a_digit_that_disputed_the_value_must_bear_it_out_again():
+    meter = Watched(123, most_per_hour=300)
+    assert meter.sees("0153", "01?3") == (123, UNCLEAR) and meter.sees("0123", "01?3") == (123, None)
+
+
 def test_a_run_must_last_as_long_as_the_value_has():
     meter = Watched()
     assert meter.sees(9123, 123, 123) == (9123, TOO_FAST) and meter.sees(123) == (123, None)  # a wrong first value

@@ -19,9 +19,11 @@ from edge_fsdil.site.rules import MOST_DIGITS, Meter
 NOT_SEEN, UNCLEAR = "not seen yet", "a digit is not clear"
 FALLS, TOO_FAST = "lower than the last value", "changing faster than expected"
 _RISK = 1e-3  # that a value is off by more than a step; a digit that fits worse than this disputes it
+_PROOF = 0.5  # the fit with which a digit bears out a value that it disputed, or that was reached blind
 _RARE = 1e-3  # a step back, a step that leaves the picture as it was, and a loose wheel on a meter that showed none
 _LIKELY = 0.95  # that the meter has reached a value, which could not fall again
 _AT_CARRY, _LOOSE = 0.15, (1, 1)  # slack
+_LEAP_SECONDS = 600  # between looks, from which a meter may leap although it never has
 _KEPT, _MOST_NEAR = 24, 300  # numbers
 _RUN_LOOKS, _SHORTEST_RUN, _LONGEST_RUN = 3, 20, 6 * 3_600
 _LOOSE_PATIENCE = 20  # times as long, for what an early or late wheel would show too: its carry will tell
@@ -63,6 +65,7 @@ class Odometer:
         self._unseen = self._held = self._still = 0.0  # seconds since a legible look, a value, and a step
         self._changes = np.zeros(2)  # of the last digit's picture since that value, as `Pace` counts them
         self._run: _Run | None = None
+        self._doubted: Array = np.zeros(1, bool)  # by view
 
     def look(self, predictions: Sequence[Prediction], at: float, clock: float) -> None:
         """`at` is in Unix seconds, and `clock` in any that keep pace. The calendar only tells how long a pause was."""
@@ -114,16 +117,16 @@ class Odometer:
         numbers = np.unique(np.r_[near % powers[-1], near[np.abs(near) < powers[-1]]])
 
         steps, is_new_light = self._steps(numbers, before[:, None]), bool(2 * is_new[:-1].sum() >= len(is_new) - 1)
-        trust = (
-            min(3 * (self._usual_gap + 1) / (self._unseen + 1), 1) ** 3
-        )  # a pause neither follows habits nor sets any
+        trust = min(3 * (self._usual_gap + 1) / (self._unseen + 1), 1) ** 3  # a pause follows no habit, and sets none
         chances = record.pace.chances(np.abs(steps), reach, is_new_light, trust)
         chances *= np.where((steps >= 0) | record.meter.may_fall, 1, _RARE * (steps > -4))  # it may have run ahead
         must_turn = digits.wheels(steps[..., None])[0] % 9 > 0  # with a carry, nine bring a wheel back
         chances *= np.where((must_turn & ~is_new).any(axis=2), _RARE, 1)
 
+        is_calm = record.pace.largest < 10 and self._unseen < _LEAP_SECONDS
+
         def fit(numbers: Array, views: Array | slice) -> Array:
-            likely = np.maximum(record.slack, _AT_CARRY * (reach < 10))  # where no jump could look the same
+            likely = np.maximum(record.slack, _AT_CARRY * (reach < 10 or is_calm))  # a leap would look the same
             usual, loose = (digits.fits(numbers, slack)[:, views].prod(axis=1) for slack in (tuple(likely), _LOOSE))
             return usual + _RARE * loose
 
@@ -144,13 +147,16 @@ class Odometer:
         order = np.argsort(np.abs(steps))
         careful = order[np.searchsorted(weights[order].cumsum(), 1 - _LIKELY)]
         number = int(numbers[choice := careful if are_safe[careful] and not digits.are_clear[-1] else 0])
-        disputed = digits.support(number, record.slack) < _RISK
-        if disputed.any() or self._has_fallen(number, last):
+        support = digits.support(number, record.slack)
+        self._doubted = support < np.where(self._doubted, _PROOF, _RISK)
+        if (disputed := support < _RISK).any() or self._has_fallen(number, last):
             return self._dispute(disputed, last, at)
+        if self._doubted.any():
+            return
         self._end_run(last, number)
         record.age += self._gap
         is_untaught = digits.untaught and (weights[choice] < _LIKELY or set(str(number)) & set(digits.untaught))
-        unproven = (digits.support(number) < 0.5) & (digits.wheels(number)[0] != digits.wheels(last)[0])
+        unproven = (digits.support(number) < _PROOF) & (digits.wheels(number)[0] != digits.wheels(last)[0])
         has_run_blind = abs(steps[choice]) > 2 and self._changes.sum() > 1 and unproven.any()
         if (are_safe[choice] or is_plain) and not (is_untaught or has_run_blind):
             self._learn(int(numbers[0]))

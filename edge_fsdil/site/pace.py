@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from edge_fsdil.core.arrays import Array
 
 _MEMORY, _WEEK = 200, 7 * 86_400  # looks for its usual steps, and seconds for its mean rate
-_SURPRISE, _TAIL = 0.04, 3.5  # the share of looks that follow no habit, and how fast a long step grows unlikely
+_SURPRISE, _TAIL = 0.15, 3.5  # the share of looks that follow no habit, and how fast a long step grows unlikely
 
 Amount = Annotated[float, Meta(ge=0)]
 Tally = tuple[Amount, Amount, Amount, Amount]
