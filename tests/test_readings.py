@@ -63,6 +63,9 @@ def test_a_value_survives_restarts_wrong_clocks_and_edits(tmp_path, notices):
             site.remove_view("a")
 
     assert after_start("123", 0, rename) == after_start("123", 0) == [("main", 15.4, FALLS)]
+    meter = {"views": list("abd"), "decimals": 1, "unit": "", "most_per_hour": 1.0, "device_class": None}
+    (folder / "readings.json").write_text(json.dumps({"main": {"number": 207, "time": 1e9, "meter": meter}}))  # of 0.3
+    assert after_start("123", 0) == [("main", 20.7, FALLS)]
     (folder / "readings.json").write_text('{"main": {"number": -')
     assert after_start("123", 0) == [("main", 12.3, None)] and "Cannot read" in notices.text
     assert after_start("", 0, lambda site: site.change_reading("main", None, {"decimals": 2}))[0][1] is None
@@ -125,10 +128,14 @@ def test_a_reading_is_made_taught_and_set_through_the_api(tiny_dino, tmp_path, c
 
             served.wait_for_scene(camera, "blue")
             wait_for(lambda: "never taught" in (served.get("readings")[0]["reason"] or ""))
-            assert 'edge_fsdil_reading{reading="gas",unit="m³"} 1.1' in http.get("/metrics").text
+            metrics, since = http.get("/metrics").text, served.get("readings")[0]["held_since"]
+            assert 'edge_fsdil_reading{reading="gas",unit="m³"} 1.1' in metrics
+            assert float(re.search(r'reading_held_since{reading="gas"} (.*)', metrics)[1]) == since
             assert served.post("readings/teach", number="22")["state"]["value"] == 2.2
             wait_for(lambda: 2.2 in [change.get("value") for change in receiver.taken])
 
+            lower = [http.put("/api/readings/value", json={"value": 0.2, "force": False}) for _ in range(2)]
+            assert "lower than the last value, 2.2" in lower[0].json()["error"] and lower[1].json()["value"] == 0.2
             assert http.put("/api/readings/value", json={"value": 9}).json()["value"] == 9
             assert http.put("/api/readings/value", json={"value": 1e300}).status_code == 400
             assert http.patch("/api/readings", json={"name": "boiler"}).json() == {"name": "boiler"}
