@@ -118,7 +118,9 @@ class Odometer:
 
         steps, is_new_light = self._steps(numbers, before[:, None]), bool(2 * is_new[:-1].sum() >= len(is_new) - 1)
         trust = min(3 * (self._usual_gap + 1) / (self._unseen + 1), 1) ** 3  # a pause follows no habit, and sets none
-        chances = record.pace.chances(np.abs(steps), reach, is_new_light, trust)
+        lost = self._changes.sum() * record.pace.largest  # since the last value, in case that it has lost count
+        reaches = np.r_[[reach] * len(self._numbers), reach + lost][:, None]
+        chances = record.pace.chances(np.abs(steps), reaches, is_new_light, trust)
         chances *= np.where((steps >= 0) | record.meter.may_fall, 1, _RARE * (steps > -4))  # it may have run ahead
         must_turn = digits.wheels(steps[..., None])[0] % 9 > 0  # with a carry, nine bring a wheel back
         chances *= np.where((must_turn & ~is_new).any(axis=2), _RARE, 1)

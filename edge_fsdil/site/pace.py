@@ -35,7 +35,7 @@ class Pace(Struct, frozen=True):
         at_first = (100 + pause) / 3 ** min(float(np.sum(self.tallies)) + more_looks, 20)
         return 2 + self.largest * stretch + 10 * pause * self.steps / (self.seconds + 1) + at_first
 
-    def chances(self, sizes: Array, reach: float, is_new_light: bool, trust: float) -> Array:
+    def chances(self, sizes: Array, reach: Array, is_new_light: bool, trust: float) -> Array:
         """Of steps of those sizes, up to a factor. `trust` is how far its habits hold for this look."""
         tally, scale = self.tallies[is_new_light], 1 + reach / 10
         usual = trust * np.take(tally, sizes.clip(max=3)) / np.where(sizes > 2, sizes * np.log(reach + 2), 1)
