@@ -23,6 +23,7 @@ _PROOF = 0.5  # the fit with which a digit bears out a value that it disputed, o
 _RARE = 1e-3  # a step back, a step that leaves the picture as it was, and a loose wheel on a meter that showed none
 _LIKELY = 0.95  # that the meter has reached a value, which could not fall again
 _AT_CARRY, _LOOSE = 0.15, (1, 1)  # slack
+_LEAP = 10  # steps in one look, which an early or late wheel would show too
 _LEAP_SECONDS = 600  # between looks, from which a meter may leap although it never has
 _KEPT, _MOST_NEAR = 24, 300  # numbers
 _RUN_LOOKS, _SHORTEST_RUN, _LONGEST_RUN = 3, 20, 6 * 3_600
@@ -125,11 +126,11 @@ class Odometer:
         must_turn = digits.wheels(steps[..., None])[0] % 9 > 0  # with a carry, nine bring a wheel back
         chances *= np.where((must_turn & ~is_new).any(axis=2), _RARE, 1)
 
-        is_calm = record.pace.largest < 10 and self._unseen < _LEAP_SECONDS
+        is_calm = reach < _LEAP or (record.pace.largest < _LEAP and self._unseen < _LEAP_SECONDS)
+        likely = tuple(np.maximum(record.slack, _AT_CARRY * is_calm))
 
         def fit(numbers: Array, views: Array | slice) -> Array:
-            likely = np.maximum(record.slack, _AT_CARRY * (reach < 10 or is_calm))  # a leap would look the same
-            usual, loose = (digits.fits(numbers, slack)[:, views].prod(axis=1) for slack in (tuple(likely), _LOOSE))
+            usual, loose = (digits.fits(numbers, slack)[:, views].prod(axis=1) for slack in (likely, _LOOSE))
             return usual + _RARE * loose
 
         weights = self._weights / fit(self._numbers, ~is_new)  # a picture that stays has counted already
@@ -177,12 +178,10 @@ class Odometer:
         if digits.is_sure:
             self.reason = FALLS if self._has_fallen(digits.number, last) else TOO_FAST
             run.number, run.looks = digits.number, run.looks + 1
+            slacks = 1 - np.abs(digits.wheels(self._numbers[0])[1])
             for view in np.flatnonzero(disputed).tolist():
-                key, slack = (
-                    (view, int(digits.shares[view].argmax())),
-                    1 - abs(digits.wheels(self._numbers[0])[1][view]),
-                )
-                run.digits[key] = max(run.digits.get(key, 0), float(slack))
+                key = view, int(digits.shares[view].argmax())
+                run.digits[key] = max(run.digits.get(key, 0), float(slacks[view]))
             patience = _LOOSE_PATIENCE if run.may_be_loose and run.digits else 1 / max(len(run.digits), 1) ** 2
             needed = max(patience * min(record.age, _LONGEST_RUN), _SHORTEST_RUN)
             if run.looks >= _RUN_LOOKS and run.seconds >= needed and digits.are_clear[disputed].all():
@@ -194,7 +193,7 @@ class Odometer:
     def _end_run(self, last: int, number: int) -> None:
         """A wheel that kept its old digit, or showed its new one, was only late or early. Leaps cannot tell."""
         run, self._run = self._run, None
-        if run and run.may_be_loose and self.record.pace.largest < 10 and not last <= run.number <= number:
+        if run and run.may_be_loose and self.record.pace.largest < _LEAP and not last <= run.number <= number:
             late, early = self.record.slack
             old, new = (self._digits.wheels(each)[0] for each in (last, number))
             for (view, shown), slack in run.digits.items():
@@ -205,7 +204,7 @@ class Odometer:
     def _learn(self, number: int) -> None:
         steps = abs(int(self._steps(number, self._reached)))
         self.record.pace = self.record.pace.after(steps, self._held, self._changes)
-        self.record.age *= steps < 10  # after a leap, only its digits vouch for it
+        self.record.age *= steps < _LEAP  # after a leap, only its digits vouch for it
         self._reached, self._changes, self._held, self._still = number, np.zeros(2), 0, 0 if steps else self._still
 
     def _reach(self, seconds: float) -> float:
