@@ -57,13 +57,17 @@ class Api:
         return job | {"result": job["results"].get(job["classifier"])}
 
 
+def port_in(lines):
+    return int(re.search(r":(\d+)/$", lines.wait(lambda line: "The page is at" in line))[1])
+
+
 class Served(Api):
     """`serve` on a home, as a process."""
 
     def __init__(self, spawn, home, camera, *flags, token=None, **options):
         self.process = spawn("serve", "--home", home, "--camera", camera, "--port", 0, "--hold", 0, *flags, **options)
         self.out, self.err = Lines(self.process.stdout), Lines(self.process.stderr)
-        super().__init__(int(re.search(r":(\d+)/$", self.err.wait(lambda line: "The page is at" in line))[1]), token)
+        super().__init__(port_in(self.err), token)
         self.wait_until(available=True)
 
 

@@ -1,6 +1,5 @@
 """The default as users get it: CLIP's own weights, on the engine that this machine chooses, before photographs."""
 
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -21,7 +20,7 @@ from edge_fsdil.head.sums import leading_axes, per_block
 from edge_fsdil.versions.file import encode_version, read_version
 from photographs import STATES, foreign, gauge, hidden, panel, taken_again, workshop, workshops
 from pictures import CLASSES, contents, shots, write_folder
-from services import Api
+from services import Api, port_in
 from wheels import display
 
 pytest_plugins = ["browsing"]
@@ -199,7 +198,7 @@ def test_a_meter_is_taught_on_the_page_by_typing_alone(day, owner, spawn, tmp_pa
         (tmp_path / "site.toml").write_text(tomlkit.dumps(tables))
         Classifier.create(tmp_path, list("0123456789"))
         process = spawn("serve", "--site", tmp_path, "--port", 0, stdout=subprocess.DEVNULL)
-        served = Api(int(re.search(r":(\d+)/$", Lines(process.stderr).wait(lambda line: "The page is at" in line))[1]))
+        served = Api(port_in(Lines(process.stderr)))
         owner.open(served)
         typed = []
         for number in numbers:
