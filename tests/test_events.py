@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
@@ -35,6 +35,17 @@ def record(log, events, days=30, megabytes=50):
 
 def states(log, **query):
     return [found.state for found in log.events(**query)]
+
+
+@contextmanager
+def full_disk():
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
 
 
 @pytest.fixture
@@ -189,19 +200,20 @@ def test_a_damaged_file_is_set_aside(log, notices, offset):
 
 def test_changes_wait_out_a_disk_that_takes_nothing(log, notices):
     record(log, [event("first", time.time())])
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
-    try:
+    with full_disk():
         recorder = EventRecorder(log, 30, 50)
         for state in ("open", "closed"):
             recorder.record(event(state, time.time()))
         wait_for(lambda: "Cannot write the history" in notices.text)
         assert states(log) == ["first"]
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
     wait_for(lambda: states(log) == ["first", "open", "closed"])
     recorder.close()
+
+
+def test_a_reader_on_a_full_disk_is_told_to_free_space(log):
+    log.path.touch()  # as a first start on that disk leaves it
+    with full_disk(), pytest.raises(EdgeFsdilError, match="Free some space"):
+        log.events()
 
 
 def test_a_stuck_disk_holds_up_no_caller_and_fills_no_memory(log, monkeypatch):

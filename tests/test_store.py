@@ -295,6 +295,13 @@ def test_a_home_in_a_shared_folder_leaves_the_rest_alone(tmp_path):
     assert (tmp_path / "versions").stat().st_mode & 0o777 == 0o700
 
 
+def test_a_change_leaves_the_scratch_file_of_another_writer_alone(home):
+    with files.replacing(home / "backup.fsdil") as partial:
+        partial.write_bytes(b"whole")
+        add_child(Home(home))
+    assert (home / "backup.fsdil").read_bytes() == b"whole"
+
+
 def test_a_damaged_pointer_loses_nothing(home):
     (home / "active.json").write_bytes(b"\0" * 30)
     assert Classifier(home).status().version == 1 and Classifier(home).rollback().version == 0

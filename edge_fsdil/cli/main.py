@@ -13,7 +13,7 @@ import typer
 from edge_fsdil.cli import classifier, demo, doctor, explain, learn, measure, outputs, score, versions, watch
 from edge_fsdil.cli.options import with_groups
 from edge_fsdil.cli.output import Notices, note, say
-from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
 from edge_fsdil.core.release import release
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -73,7 +73,7 @@ def main() -> None:
         sys.exit(1)
     except (OSError, MemoryError) as error:
         note(f"Error: {getattr(error, 'filename', None) or 'The system'}: {summarize(error)}.")
-        note("Check the path, its permissions, and the free space and memory; then try again.")
+        note(cure_for(error) if isinstance(error, OSError) else "Close other programs, or give it less at once.")
         sys.exit(1)
 
 

@@ -1,10 +1,18 @@
 """The one exception that users see, and holding back the signals that would turn into another."""
 
+import errno
 import signal
 import textwrap
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+
+_CURES = {
+    (errno.ENOSPC, errno.EDQUOT, errno.EFBIG): "Free some space",
+    (errno.EACCES, errno.EPERM): "Run as the user who owns it, or correct its permissions",
+    (errno.EROFS,): "Mount its disk for writing",
+    (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG): "Check the path",
+}
 
 
 class EdgeFsdilError(Exception):
@@ -27,6 +35,12 @@ def summarize(error: BaseException) -> str:
         return error.strerror
     lines = str(error).strip().splitlines()
     return textwrap.shorten(lines[0], 400, placeholder=" …").rstrip(".") if lines else type(error).__name__
+
+
+def cure_for(error: OSError) -> str:
+    """The next step that the system's own reason calls for."""
+    cure = next((cure for numbers, cure in _CURES.items() if error.errno in numbers), "Check the disk and its space")
+    return f"{cure}, then try again."
 
 
 @contextmanager

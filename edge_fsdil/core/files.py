@@ -1,5 +1,6 @@
 """Owner-only writes that survive a power cut, and locks that die with their process."""
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
 
 PARTIAL_PREFIX = ".partial-"
 
@@ -20,17 +21,17 @@ def writing(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise EdgeFsdilError(
-            f"Cannot write to {place}: {summarize(error)}.",
-            "Free some space or correct the permissions, then try again; what was stored before is intact.",
+            f"Cannot write to {place}: {summarize(error)}.", f"{cure_for(error)} What was stored before is intact."
         ) from error
 
 
 @contextmanager
 def replacing(path: Path, last_step: Callable[[Path], object] = lambda partial: None) -> Iterator[Path]:
     """Yield a scratch file; once it is written, it takes the place of `path` whole or not at all."""
-    with writing(path):
+    with writing(path), _opened(path.parent) as folder:
         if path.exists() and not path.is_file():
             raise EdgeFsdilError(f"{path} is a folder or a device.", "Name a file.")
+        fcntl.flock(folder, fcntl.LOCK_SH)  # tells the scratch file from one that a killed writer left
         descriptor, name = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
         os.close(descriptor)
         partial = Path(name)
@@ -75,11 +76,8 @@ def stamp_of(path: Path) -> tuple[bytes, int] | None:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with _opened(path) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def make_private_folder(path: Path) -> None:
@@ -98,8 +96,25 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire()
     try:
         with writing(folder):
-            for leftover in [*folder.glob(f"{PARTIAL_PREFIX}*"), *folder.glob(f"versions/{PARTIAL_PREFIX}*")]:
-                leftover.unlink()
+            _clear_leftovers(folder)
+            _clear_leftovers(folder / "versions")
         yield
     finally:
         lock.release()
+
+
+def _clear_leftovers(folder: Path) -> None:
+    """Not while anyone writes there: a saved file or a pairing code needs no lock."""
+    with suppress(BlockingIOError, FileNotFoundError), _opened(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+            leftover.unlink()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

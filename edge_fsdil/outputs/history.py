@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import re
 import sqlite3
 import time
@@ -255,14 +256,17 @@ class EventLog:
                 self.upgrade(database)
                 yield database
         except (sqlite3.Error, OSError) as error:
-            raise EdgeFsdilError(
-                f"Cannot read the history in {self.path}: {summarize(error)}.",
-                "Start `serve` again, which sets the damaged file aside and begins a new one."
-                if is_damage(error)
-                else "Close the program that holds it, such as a database browser, and try again."
-                if "locked" in str(error)
-                else "Run as the user who owns it, and try again.",
-            ) from error
+            cause = f"Cannot read the history in {self.path}: {summarize(error)}."
+            raise EdgeFsdilError(cause, self._cure_for(error)) from error
+
+    def _cure_for(self, error: Exception) -> str:
+        if is_damage(error):
+            return "Start `serve` again, which sets the damaged file aside and begins a new one."
+        if "locked" in str(error):
+            return "Close the program that holds it, such as a database browser, and try again."
+        if not all(os.access(each, os.R_OK | os.W_OK) for each in (self.path, self.path.parent)):
+            return "Run as the user who owns it, and try again."
+        return "Free some space or check the disk, and try again."  # SQLite has the same words for many reasons
 
     def _is_being_recorded(self) -> bool:
         with suppress(FileNotFoundError), self.lock_path.open() as lock:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
 from edge_fsdil.core.files import locked, make_private_folder, stamp_of, write_atomically, writing
 from edge_fsdil.core.paths import CONFIG_FILE, LANDMARKS_FOLDER, StrPath, home_path
 from edge_fsdil.versions.file import (
@@ -324,10 +324,7 @@ class Home:
         return file == self.version_path(int(file.stem))
 
     def _unreadable(self, error: OSError) -> EdgeFsdilError:
-        return UnreadableError(
-            f"Cannot read the home {self.path}: {summarize(error)}.",
-            "Run as the user who owns it, or name another folder with --home.",
-        )
+        return UnreadableError(f"Cannot read the home {self.path}: {summarize(error)}.", cure_for(error))
 
 
 def is_lesson(origin: Origin) -> bool:
