@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import re
 import shutil
@@ -109,6 +110,9 @@ def test_the_version_and_its_folder_are_synced_before_the_pointer_moves(home, mo
         "sync versions",
         "sync file",
         "move active.json",
+        "sync home",
+        "sync file",
+        "move active.json.copy",
         "sync home",
     ]
 
@@ -302,9 +306,20 @@ def test_a_change_leaves_the_scratch_file_of_another_writer_alone(home):
     assert (home / "backup.fsdil").read_bytes() == b"whole"
 
 
-def test_a_damaged_pointer_loses_nothing(home):
-    (home / "active.json").write_bytes(b"\0" * 30)
-    assert Classifier(home).status().version == 1 and Classifier(home).rollback().version == 0
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\0" * 30)])
+def test_a_damaged_pointer_undoes_no_rollback_and_the_next_change_mends_it(home, run, damage):
+    add_child(Home(home))
+    Classifier(home).rollback()
+    damage(home / "active.json")
+    status = run("status", "--home", home, "--json")
+    assert status.json["version"] == 1 and status.err.count("active.json is missing or damaged") == 1
+    Classifier(home).pin(2, True)
+    assert json.loads((home / "active.json").read_text())["version"] == 1
+    for path in home.glob("active.json*"):
+        damage(path)
+    status = run("status", "--home", home, "--json")
+    assert status.json["version"] == 2 and "even if you had rolled it back" in status.err
+    assert Classifier(home).rollback().version == 1
 
 
 @pytest.mark.parametrize(

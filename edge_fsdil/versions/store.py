@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -55,6 +56,7 @@ class Home:
     def __init__(self, path: StrPath | None = None) -> None:
         self.path = home_path(path)
         self.pointer_path = self.path / POINTER_FILE
+        self._copy_path = self.path / f"{POINTER_FILE}.copy"  # nothing else knows of a rollback
         self.step_down_path = self.path / STEP_DOWN_FILE  # while it exists, the home runs in FP32
         self._versions_path = self.path / VERSIONS_FOLDER
 
@@ -84,14 +86,13 @@ class Home:
 
     def pointer(self) -> Pointer:
         """Cheap enough to read before every frame."""
-        try:
-            content = self.pointer_path.read_bytes()
-            require_known_format(msgspec.json.decode(content, type=_Stamp).format, self.path)
-            return msgspec.json.decode(content, type=Pointer)
-        except (FileNotFoundError, msgspec.MsgspecError, UnicodeDecodeError):
-            return self._rebuilt_pointer()
-        except OSError as error:
-            raise self._unreadable(error) from error
+        if pointer := self._pointer_in(self.pointer_path):
+            return pointer
+        pointer = (copy := self._pointer_in(self._copy_path)) or self._rebuilt_pointer()
+        if copy or pointer.way_back:  # a first version is written before its pointer
+            which = "as its copy says" if copy else "the newest that drew no objection, even if you had rolled it back"
+            _warn_once(f"{self.pointer_path} is missing or damaged. Version {pointer.version} runs, {which}.")
+        return pointer
 
     def active(self) -> Version:
         """The version that the pointer names or, if that cannot be had, the best stand-in."""
@@ -169,7 +170,7 @@ class Home:
         self.pointer()  # a home in a newer format is refused before anything is written to it
         with locked(self.path):
             before = set(self.numbers())
-            if not self.pointer_path.exists():  # or a new version would be taken for the active one
+            if not self._pointer_in(self.pointer_path):  # or a new version would be taken for the active one
                 self._write_pointer(self.pointer())
             self._migrate()
             try:
@@ -259,6 +260,16 @@ class Home:
             line += known_line[known_line.index(number) :]
         return tuple(number for number in line if number in kept)
 
+    def _pointer_in(self, path: Path) -> Pointer | None:
+        try:
+            content = path.read_bytes()
+            require_known_format(msgspec.json.decode(content, type=_Stamp).format, self.path)
+            return msgspec.json.decode(content, type=Pointer)
+        except (FileNotFoundError, msgspec.MsgspecError, UnicodeDecodeError):
+            return None
+        except OSError as error:
+            raise self._unreadable(error) from error
+
     def _rebuilt_pointer(self) -> Pointer:
         """Without a readable pointer, the newest version that drew no objection is active."""
         if not (numbers := self.numbers()):
@@ -318,13 +329,25 @@ class Home:
         write_atomically(self.version_path(version.number), content)
 
     def _write_pointer(self, pointer: Pointer) -> None:
-        write_atomically(self.pointer_path, msgspec.json.encode(pointer) + b"\n")
+        """Its copy is the same or absent, and never behind."""
+        content = msgspec.json.encode(pointer) + b"\n"
+        if self._pointer_in(self._copy_path) != pointer:
+            with writing(self.path):
+                self._copy_path.unlink(missing_ok=True)
+        write_atomically(self.pointer_path, content)
+        with suppress(EdgeFsdilError):  # the change has happened
+            write_atomically(self._copy_path, content)
 
     def _is_named_as_ours(self, file: Path) -> bool:
         return file == self.version_path(int(file.stem))
 
     def _unreadable(self, error: OSError) -> EdgeFsdilError:
         return UnreadableError(f"Cannot read the home {self.path}: {summarize(error)}.", cure_for(error))
+
+
+@cache
+def _warn_once(words: str) -> None:
+    log.warning("%s", words)
 
 
 def is_lesson(origin: Origin) -> bool:
