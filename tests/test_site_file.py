@@ -9,6 +9,7 @@ from edge_fsdil import EdgeFsdilError, Site
 from edge_fsdil.cameras.region import Quad, Region
 from edge_fsdil.site.config import read_setup
 from edge_fsdil.site.folder import SiteFolder
+from services import Running
 
 SITE = """\
 # the yard
@@ -135,6 +136,31 @@ def test_comments_stay_with_their_tables_and_the_file_stays_itself(tmp_path, new
     site.remove_view('a "b"')
     assert real.read_text() == text[: text.index("# the gate")] + text[text.index("# --- bays") :]
     assert (tmp_path / "site.toml").is_symlink() and real.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize(("before", "after"), [(0o644, 0o600), (0o664, 0o600), (0o660, 0o660)])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda site: site.set_setting("token", "sesame"),
+        lambda site: site.change_camera("yard", None, {"password": "sesame"}),
+        lambda site: site.add_camera("roof", {"source": "rtsp://127.0.0.1:9/sesame"}),
+    ],
+)
+def test_no_secret_goes_into_a_file_that_all_can_read(tmp_path, edit, before, after):
+    (file := tmp_path / "site.toml").write_text('[cameras.yard]\nsource = "0"\n')
+    file.chmod(before)
+    (site := SiteFolder(tmp_path, {})).set_setting("hold", 1)
+    assert file.stat().st_mode & 0o777 == before
+    edit(site)
+    assert "sesame" in file.read_text() and file.stat().st_mode & 0o777 == after
+
+
+def test_serve_hides_the_secrets_that_are_there_already(tmp_path):
+    (file := tmp_path / "site.toml").write_text('token = "sesame"\n')
+    file.chmod(0o644)
+    Running(tmp_path).close()
+    assert file.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from filelock import FileLock
 from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
 
 PARTIAL_PREFIX = ".partial-"
+_SECRET = re.compile(rb"password|token|://")  # an address can hold one anywhere
 
 
 @contextmanager
@@ -52,11 +54,11 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_edit(path: Path, content: bytes, stamp: object) -> None:
-    """Of a file that people edit too, unless it has changed since `stamp`. Links, owner and mode stay."""
+    """Of a file that people edit too, unless it has changed since `stamp`. Links, owner and a safe mode stay."""
 
     def last_step(partial: Path) -> None:
         with suppress(FileNotFoundError, PermissionError):
-            partial.chmod((old := path.stat()).st_mode & 0o777)
+            partial.chmod(_safe_mode((old := path.stat()).st_mode, content))
             os.chown(partial, -1, old.st_gid)
             os.chown(partial, old.st_uid, -1)  # which only root may
         if stamp_of(path) != stamp:
@@ -64,6 +66,17 @@ def write_edit(path: Path, content: bytes, stamp: object) -> None:
 
     with replacing(path.resolve(), last_step) as partial:
         partial.write_bytes(content)
+
+
+def hide_secrets(path: Path) -> None:
+    """Of a file that was written by hand, if this user owns it."""
+    with suppress(OSError):
+        path.chmod(_safe_mode(path.stat().st_mode, path.read_bytes()))
+
+
+def _safe_mode(mode: int, content: bytes) -> int:
+    """A mode that shuts others out was chosen, and may let a group in. One that does not is just the umask's."""
+    return mode & (0o700 if mode & 0o007 and _SECRET.search(content) else 0o777)
 
 
 def stamp_of(path: Path) -> tuple[bytes, int] | None:

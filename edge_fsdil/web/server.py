@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from edge_fsdil.cameras.decoding import TooLargeError
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.files import hide_secrets
 from edge_fsdil.core.release import release
 from edge_fsdil.site.config import Config, UnknownNameError
 from edge_fsdil.site.folder import SiteFolder
@@ -39,6 +40,7 @@ def open_service(site: SiteFolder) -> Iterator[tuple[Service, int]]:
     """The service and its port. The page is up before the service runs, so that it can tell of an engine's build."""
     config, ingress = site.setup().config, ingress_peer()
     _require_safe(config, ingress)
+    hide_secrets(site.setup().file)
     with ExitStack() as parts:
         listener = parts.enter_context(_listen(config))
         service = Service(site, parts)
