@@ -83,11 +83,14 @@ def test_time_without_a_process_belongs_to_no_state(log):
     with subprocess.Popen([sys.executable, "-c", program, log.path.parent]) as process:
         try:
             assert wait_for(log.events)[0].ongoing
+            with closing(log.connect()) as database:
+                quiet = time.time() + 1  # no change since, and no heartbeat
+                wait_for(lambda: log.last_alive(database) > quiet, 20)
         finally:
             process.kill()
     killed = time.time()
     (cut_off,) = log.events()
-    assert not cut_off.ongoing and cut_off.time + 100 <= cut_off.until <= killed
+    assert not cut_off.ongoing and quiet <= cut_off.until <= killed
 
     record(log, [event("open", back := time.time() + 1)])
     assert [(found.time, found.pauses) for found in log.events()] == [(cut_off.time, ((cut_off.until, back),))]
@@ -195,7 +198,12 @@ def test_a_damaged_file_is_set_aside(log, notices, offset):
     recorder.record(event("open", time.time()))
     wait_for(lambda: states(log)[-1:] == ["open"])
     recorder.close()
-    assert log.path.with_suffix(".damaged").stat().st_size > 8192
+    first = log.path.with_suffix(".damaged").read_bytes()
+    log.path.write_bytes(b"second" * 2_000)
+    recorder = EventRecorder(log, 30, 50)
+    wait_for(log.path.with_suffix(".damaged-2").exists)
+    recorder.close()
+    assert log.path.with_suffix(".damaged").read_bytes() == first and len(first) > 8192
 
 
 def test_changes_wait_out_a_disk_that_takes_nothing(log, notices):

@@ -1,8 +1,6 @@
-import json
 import random
 import time
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 from types import SimpleNamespace
@@ -13,36 +11,12 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from edge_fsdil.outputs import state_counters
-from edge_fsdil.outputs.history import EventLog
 from edge_fsdil.outputs.totals import Step
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.states import State, StateTable
 from edge_fsdil.web import totals as routes
+from recorded import BERLIN, HOUR, at, history
 from sites import write_site
-
-HOUR, BERLIN = 3_600, ZoneInfo("Europe/Berlin")
-
-
-def at(text, zone=BERLIN):
-    return datetime.fromisoformat(text).replace(tzinfo=zone).timestamp()
-
-
-def history(folder, rows):
-    """Of view, state, time, until and pauses."""
-    (log := EventLog(folder)).path.touch()
-    with closing(log.connect()) as database, database:
-        log.upgrade(database)
-        ids = {name: number for number, name in enumerate({name for row in rows for name in row[:2]}, 1)}
-        views = {row[0] for row in rows}
-        for name, number in ids.items():
-            database.execute("INSERT INTO names VALUES (?, ?, ?, NULL)", (number, "" if name in views else "c", name))
-        for view, state, start, end, *pauses in rows:
-            label, paused = None if state.startswith("un") else ids[state], json.dumps(pauses) if pauses else None
-            database.execute(
-                "INSERT INTO events (view, label, available, time, until, pauses) VALUES (?, ?, ?, ?, ?, ?)",
-                (ids[view], label, state != "unavailable", start, end, paused),
-            )
-    return log
 
 
 def test_days_and_hours_follow_summer_time_and_leave_out_what_was_not_watched(tmp_path):
@@ -50,16 +24,18 @@ def test_days_and_hours_follow_summer_time_and_leave_out_what_was_not_watched(tm
     rows = [("gate", "open", 100, 160), ("gate", "shut", spring, at("2025-03-31 06:00"), (off, off + 2 * HOUR))]
     log = history(tmp_path, [*rows, ("gate", "open", autumn, at("2025-10-27 00:00"))])
     days = log.totals(step=Step.day, zone=BERLIN)
-    assert [(each.period, each.state, each.seconds / HOUR, each.changes) for each in days] == [
-        ("1970-01-01", "open", 1 / 60, 0),
-        ("2025-03-29", "shut", 12, 1),
-        ("2025-03-30", "shut", 23, 0),
-        ("2025-03-31", "shut", 4, 0),
-        ("2025-10-26", "open", 25, 1),
+    assert [(each.period, each.state, each.seconds / HOUR, each.changes, each.unrecorded) for each in days] == [
+        ("1970-01-01", "open", 1 / 60, 0, 24 * HOUR - 60),
+        ("2025-03-29", "shut", 12, 1, 12 * HOUR),
+        ("2025-03-30", "shut", 23, 0, 0),
+        ("2025-03-31", "shut", 4, 0, 20 * HOUR),
+        ("2025-10-26", "open", 25, 1, 0),
     ]
+    assert log.totals(autumn + 9 * HOUR, autumn + 10 * HOUR, step=Step.day, zone=BERLIN) == days[-1:]
+    assert log.totals(-1e15, 1e15, step=Step.day, zone=BERLIN) == days
     hours = log.totals(autumn + 1.5 * HOUR, autumn + 4 * HOUR, step=Step.hour, zone=BERLIN)
     assert [(each.period[11:], each.seconds, each.until - each.time, each.changes) for each in hours] == [
-        ("01:00+02:00", 1800, 1800, 0),
+        ("01:00+02:00", HOUR, HOUR, 0),
         ("02:00+02:00", HOUR, HOUR, 0),
         ("02:00+01:00", HOUR, HOUR, 0),
     ]
@@ -81,19 +57,28 @@ def test_totals_equal_a_count_minute_by_minute(tmp_path, zone, day):
             now = end + 60 * draw.choice([0, 0, 0, 90])
     log = history(tmp_path, sorted(rows, key=lambda row: row[2]))
     for step, pattern in ((Step.day, "%F"), (Step.hour, "%F %H:00%z"), (None, "")):
+        minutes = range(start - 48 * HOUR, until + 48 * HOUR, 60)
+        names = {minute: datetime.fromtimestamp(minute, zone).strftime(pattern).replace(":", "") for minute in minutes}
+        asked = range(since, until, 60)
+        touched = {names[minute] for minute in asked}
+        periods = {minute: name for minute, name in names.items() if (name in touched if step else minute in asked)}
         seconds, changes, last = Counter(), Counter(), {}
+        unrecorded = Counter((name, view) for name in periods.values() for view in ("gate", "bin"))
         for view, state, begin, end, *pauses in rows:
-            for minute in range(max(begin, since), min(end, until), 60):
+            for minute in periods.keys() & range(begin, end, 60):
                 if not any(left <= minute < back for left, back in pauses):
-                    seconds[datetime.fromtimestamp(minute, zone).strftime(pattern).replace(":", ""), view, state] += 60
-            if since <= begin < until and last.get(view, state) != state:
-                changes[datetime.fromtimestamp(begin, zone).strftime(pattern).replace(":", ""), view, state] += 1
+                    seconds[periods[minute], view, state] += 60
+                    unrecorded[periods[minute], view] -= 1
+            if begin in periods and last.get(view, state) != state:
+                changes[periods[begin], view, state] += 1
             last[view] = state
         found = {
-            ((each.period or "").replace(":", ""), each.view, each.state): (each.seconds, each.changes)
+            ((each.period or "").replace(":", ""), each.view, each.state): (each.seconds, each.changes, each.unrecorded)
             for each in log.totals(since, until, None, step, zone)
         }
-        assert found == {key: (seconds[key], changes[key]) for key in seconds | changes}
+        assert found == {
+            key: (seconds[key], changes[key], step and 60 * unrecorded[key[:2]]) for key in seconds | changes
+        }
 
 
 def test_the_command_and_the_routes(tmp_path, run, monkeypatch):
@@ -106,8 +91,11 @@ def test_the_command_and_the_routes(tmp_path, run, monkeypatch):
         sheet, lines = run(*events, "--by", "day", "--csv").out, run(*events, "--by", "day", "--json").lines
         shown = run(*events, "--by", "hour").out.splitlines()
     time.tzset()
-    assert sheet.splitlines()[:2] == ["\ufeffperiod,view,state,seconds,changes", "2025-06-01,left,'=open,3540.0,1"]
-    assert shown[1].split() == "2025-06-01 23:00+02:00 left =open 59 min 0 s 98% 1".split() and len(shown) == 402
+    assert sheet.splitlines()[:2] == [
+        "\ufeffperiod,view,state,seconds,changes,unrecorded",
+        "2025-06-01,left,'=open,3540.0,1,82800.0",
+    ]
+    assert shown[1].split() == "2025-06-01 23:00+02:00 left =open 59 min 0 s 98% 1 –".split() and len(shown) == 402
     assert run(*events, "--json").json == {"left": {"shut": 60, "=open": 400 * HOUR - 60}}
 
     (app := FastAPI()).include_router(routes.routes)

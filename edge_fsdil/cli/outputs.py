@@ -29,7 +29,7 @@ def events(
     until: Annotated[str | None, Option("--until", help="In the same forms. Default: now.")] = None,
     view: Annotated[str | None, Option("--view", help="One view of the site. Default: all.")] = None,
     totals: Annotated[bool, Option("--totals", help="The time in each state, and the changes into it.")] = False,
-    by: Annotated[Step | None, Option("--by", help="Totals for each local hour or day.")] = None,
+    by: Annotated[Step | None, Option("--by", help="Totals for each whole local hour or day.")] = None,
     as_spreadsheet: Annotated[bool, Option("--csv", help="Print CSV for a spreadsheet.")] = False,
 ) -> None:
     """The changes of state that `serve` has recorded, oldest first."""
@@ -117,15 +117,18 @@ def _print_totals(totals: list[StateTotal], step: Step | None, as_spreadsheet: b
     elif not totals:
         note(_NOTHING_RECORDED)
     else:
-        watched, first = defaultdict[tuple[str | None, str], float](float), 0 if step else 1
+        watched, (first, end) = defaultdict[tuple[str | None, str], float](float), (0, None) if step else (1, -1)
         for total in totals:
             watched[total.period, total.view] += total.seconds
-        shares = (f"{total.seconds / (watched[total.period, total.view] or 1):.0%}" for total in totals)
         rows = (
-            (total.period, total.view, total.name, _length(total.seconds), share, total.changes)[first:]
-            for total, share in zip(totals, shares, strict=True)
+            (
+                *(total.period, total.view, total.name, _length(total.seconds)),
+                f"{total.seconds / (watched[total.period, total.view] or 1):.0%}",
+                *(total.changes, _length(total.unrecorded) if total.unrecorded else None),
+            )[first:end]
+            for total in totals
         )
-        table((step.value if step else "", "view", "state", "time", "share", "changes")[first:], rows)
+        table((step.value if step else "", "view", "state", "time", "share", "changes", "unrecorded")[first:end], rows)
 
 
 def _length(seconds: float) -> str:

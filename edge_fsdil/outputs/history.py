@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sqlite3
+import struct
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -18,10 +19,11 @@ import numpy as np
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.outputs.spreadsheet import as_csv, local_time
-from edge_fsdil.outputs.totals import Kind, StateTotal, Step, Stretches, add_up
+from edge_fsdil.outputs.totals import Kind, StateTotal, Step, Stretches, add_up, whole_periods
 
 VIEWS = ""  # the scope of views' names; that of a class's name is its classifier
-HEARTBEAT_SECONDS = 30  # how often the recorder notes that it is alive, and so the most that a power cut loses
+HEARTBEAT_SECONDS = 30  # how often the recorder syncs that it is alive; more often would wear out an SD card
+PULSE = struct.Struct("<dd")  # the last heartbeat, and a later time. It is not synced, and so outlasts only a crash
 _MIGRATIONS = [  # each leads to the next format
     """
     CREATE TABLE events (time, until, view, camera, classifier, label, available, confidence, version);
@@ -93,6 +95,7 @@ class EventLog:
 
     def __init__(self, folder: Path) -> None:
         self.path, self.lock_path = folder / "events.sqlite", folder / ".events.lock"
+        self.pulse_path = folder / ".events.pulse"
 
     def events(
         self, since: float | None = None, until: float | None = None, view: str | None = None, limit: int | None = None
@@ -119,9 +122,10 @@ class EventLog:
         step: Step | None = None,
         zone: tzinfo | None = None,
     ) -> list[StateTotal]:
-        """Hours and days are those of the `zone`, or else of this device."""
-        until = float("inf") if until is None else until
-        return add_up(*self._stretches(since, until, view), since or 0, until, step, zone)
+        """Hours and days are whole ones, of the `zone` or else of this device."""
+        since, until = since or 0, float("inf") if until is None else until
+        since, until = whole_periods(since, until, step, zone) if step else (since, until)
+        return add_up(*self._stretches(since, until, view), since, until, step, zone)
 
     def durations(
         self, since: float | None = None, until: float | None = None, view: str | None = None
@@ -171,6 +175,14 @@ class EventLog:
         database = sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=rw", uri=True, timeout=10)
         database.execute("PRAGMA temp_store = MEMORY")
         return database
+
+    def last_alive(self, database: sqlite3.Connection) -> float:
+        """Up to when the recorder is known to have run, with every change on the disk."""
+        (heartbeat,) = database.execute("SELECT time FROM heartbeat").fetchone()
+        with suppress(OSError, struct.error):
+            since, pulse = PULSE.unpack(self.pulse_path.read_bytes())
+            return float(pulse if since == heartbeat else heartbeat)
+        return float(heartbeat)
 
     def upgrade(self, database: sqlite3.Connection) -> None:
         """To the newest format, whole or not at all."""
@@ -238,10 +250,9 @@ class EventLog:
         with self._reading() as database:
             if database is None:
                 return [], 0, False
-            (heartbeat,) = database.execute("SELECT time FROM heartbeat").fetchone()
-            now = time.time()
-            is_live = 0 <= now - heartbeat < 2 * HEARTBEAT_SECONDS and self._is_being_recorded()
-            end = now if is_live else heartbeat
+            alive, now = self.last_alive(database), time.time()
+            is_live = 0 <= now - alive < 2 * HEARTBEAT_SECONDS and self._is_being_recorded()
+            end = now if is_live else alive
             bounds = {"since": since or 0, "until": float("inf") if until is None else until, "end": end, "view": view}
             own = "" if view is None else "view = (SELECT id FROM names WHERE scope = '' AND name = :view) AND "
             return database.execute(query.format(own + _OVERLAPPING), bounds).fetchall(), end, is_live

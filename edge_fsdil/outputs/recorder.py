@@ -1,7 +1,9 @@
 """Writing the history: changes of state, the names that views and classes go by, and what webhooks have yet to get."""
 
+import itertools
 import json
 import logging
+import os
 import sqlite3
 import threading
 import time
@@ -13,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.outputs.history import HEARTBEAT_SECONDS, VIEWS, Event, EventLog, is_damage
+from edge_fsdil.outputs.history import HEARTBEAT_SECONDS, PULSE, VIEWS, Event, EventLog, is_damage
 
 _MOST_WAITING = 20_000  # steps that wait in memory while the disk takes none
 _BATCH_SECONDS, _RETRY_SECONDS, _CLOSE_SECONDS = 0.5, 5, 5
@@ -115,9 +117,8 @@ class EventRecorder:
         self._waiting += [(_begin, (replace(event, time=time.time()),)) for event in self._current.values()]
 
     def _run(self) -> None:
-        is_last = False
+        is_last, heartbeat = False, 0.0
         while not is_last:
-            self._news.wait(_RETRY_SECONDS if self._is_failing else HEARTBEAT_SECONDS)
             self._news.clear()
             is_last = self._closing.is_set()
             with self.lock:
@@ -125,13 +126,25 @@ class EventRecorder:
                     self._begin_again()
                 now, self._was_off = self._watch_clock(), not self.days
                 batch, written, self._waiting, self.written = self._waiting, self.written, [], threading.Event()
-            if not self._try_writing(batch, now):
+            if not (batch or is_last or self._is_failing) and now - heartbeat < HEARTBEAT_SECONDS:
+                self._pulse(heartbeat, now)
+                written.set()
+                self._news.wait(_BATCH_SECONDS)
+                continue
+            if not self._try_writing(batch, heartbeat := now):
                 with self.lock:
                     self._waiting[:0] = batch
                     self.written.set()
             written.set()
             self._closing.wait(_RETRY_SECONDS if self._is_failing else _BATCH_SECONDS)  # spares an SD card
         self._only_writer.release(force=True)
+
+    def _pulse(self, heartbeat: float, now: float) -> None:
+        if self._has_begun and self._current:
+            with suppress(OSError):
+                self._events.pulse_path.touch(0o600)
+                with self._events.pulse_path.open("r+b") as file:  # in place, so that no crash finds it empty
+                    file.write(PULSE.pack(heartbeat, now))
 
     def _try_writing(self, batch: list[Step], now: float) -> bool:
         """False if the batch has to be tried again."""
@@ -175,7 +188,8 @@ class EventRecorder:
             self._events.upgrade(database)
             self._has_begun, steady, days = True, time.monotonic(), self.days
             with database:
-                database.execute("UPDATE heartbeat SET uptime = uptime + ?", (steady - self._counted,))
+                alive = self._events.last_alive(database), steady - self._counted
+                database.execute("UPDATE heartbeat SET time = ?, uptime = uptime + ?", alive)
                 for step, arguments in batch:
                     step(database, *arguments)
                 database.execute("UPDATE heartbeat SET time = ?", (now,))
@@ -183,6 +197,7 @@ class EventRecorder:
             self._counted, is_needed = steady, days or database.execute("SELECT 1 FROM outbox").fetchone()
         if not is_needed:
             self._events.path.unlink()
+            self._events.pulse_path.unlink(missing_ok=True)
             self._has_begun = False
 
     def _prune(self, database: sqlite3.Connection, now: float, days: float) -> None:
@@ -196,7 +211,8 @@ class EventRecorder:
                 break
 
     def _set_aside(self) -> bool:
-        damaged = self._events.path.with_suffix(".damaged")
+        suffixes = itertools.chain([".damaged"], (f".damaged-{number}" for number in itertools.count(2)))
+        damaged = next(path for path in map(self._events.path.with_suffix, suffixes) if not os.path.lexists(path))
         with suppress(OSError):
             self._events.path.replace(damaged)
             log.warning("The history was damaged. It is kept as %s, and a new one begins.", damaged)

@@ -12,6 +12,7 @@ from edge_fsdil.core.arrays import Array
 from edge_fsdil.outputs.spreadsheet import as_csv
 
 _QUARTER = 900  # seconds; every zone's offset and every change of its clocks is a multiple
+_LAST_TIME = 2**37  # within every calendar
 
 
 class Step(str, Enum):
@@ -38,7 +39,7 @@ class Stretches(NamedTuple):
 @dataclass
 class StateTotal:
     period: str | None  # a local date, or an hour with its offset from UTC; None for all of the time asked for
-    time: float | None  # from when to when that is, within the time asked for, in Unix seconds
+    time: float | None  # from when to when that is, in Unix seconds
     until: float | None
     view: str
     state: str
@@ -46,6 +47,7 @@ class StateTotal:
     available: bool
     seconds: float
     changes: int
+    unrecorded: float | None  # the period's seconds in which the view has no state, the rest of today included
 
     @property
     def name(self) -> str:
@@ -74,33 +76,50 @@ def add_up(
     seconds = np.bincount(places, np.minimum(ends[whose], closes[when]) - np.maximum(times[whose], begins[when]))
     changes = np.bincount(places, are_changes[whose] & (when == firsts[whose])).astype(int)
 
-    shown = [(name, max(begin, since), min(end, until)) if step else (None,) * 3 for name, begin, end in periods]
-    rows = zip(keys.tolist(), seconds.round(3).tolist(), changes.tolist(), strict=True)
-    return [StateTotal(*shown[key // len(kinds)], *kinds[key % len(kinds)], *sums) for key, *sums in rows]
+    when, own = np.divmod(keys, len(kinds))
+    views = np.unique([kind.view for kind in kinds], return_inverse=True)[1]
+    _, places = np.unique(when * len(kinds) + views[own], return_inverse=True)
+    left = np.maximum((closes - begins)[when] - np.bincount(places, seconds)[places], 0).round(3)
+
+    shown, unrecorded = (periods, left.tolist()) if step else ([(None,) * 3], [None] * len(keys))
+    rows = zip(when.tolist(), own.tolist(), seconds.round(3).tolist(), changes.tolist(), unrecorded, strict=True)
+    return [StateTotal(*shown[period], *kinds[kind], *sums) for period, kind, *sums in rows]
+
+
+def whole_periods(since: float, until: float, step: Step, zone: tzinfo | None) -> tuple[float, float]:
+    """The bounds, moved out to those of the hours or days that they fall in."""
+    first, last = np.clip([since, np.nextafter(until, 0)], 0, _LAST_TIME)
+    return _period_at(first, step, zone)[1], _period_at(last, step, zone)[2]
 
 
 def _periods(times: Array, ends: Array, step: Step, zone: tzinfo | None) -> Iterator[tuple[str | None, float, float]]:
-    """Only those that the stretches touch, as a wrong clock leaves decades between. A day has 23 to 25 hours."""
+    """Only those that the stretches touch, as a wrong clock leaves decades between."""
+    order = times.argsort()
+    times, reached = np.append(times[order], np.inf), np.maximum.accumulate(ends[order])
+    now = times[0]
+    while now < np.inf:
+        yield (period := _period_at(now, step, zone))
+        begun = np.searchsorted(times, now := period[2])
+        now = now if reached[begun - 1] > now else times[begun]
+
+
+def _period_at(time: float, step: Step, zone: tzinfo | None) -> tuple[str, float, float]:
+    """Its name, start and end. A day has 23 to 25 hours."""
 
     def name_of(quarter: int) -> str:
         local = datetime.fromtimestamp(quarter * _QUARTER, timezone.utc).astimezone(zone).isoformat(" ", "minutes")
         return local[:10] if step == Step.day else f"{local[:13]}:00{local[16:]}"
 
-    order = times.argsort()
-    times, reached = np.append(times[order], np.inf), np.maximum.accumulate(ends[order])
-    now = times[0]
-    while now < np.inf:
-        name = name_of(first := (end := int(now // _QUARTER)))
-        while name_of(first - 1) == name:
-            first -= 1
-        while name_of(end) == name:
-            end += 1
-        yield name, float(first * _QUARTER), (now := float(end * _QUARTER))
-        begun = np.searchsorted(times, now)
-        now = now if reached[begun - 1] > now else times[begun]
+    name = name_of(first := (end := int(time // _QUARTER)))
+    while name_of(first - 1) == name:
+        first -= 1
+    while name_of(end) == name:
+        end += 1
+    return name, float(first * _QUARTER), float(end * _QUARTER)
 
 
 def totals_as_csv(totals: Iterable[StateTotal], step: Step | None) -> Iterator[bytes]:
-    first = 0 if step else 1
-    rows = ((each.period, each.view, each.name, each.seconds, each.changes)[first:] for each in totals)
-    return as_csv(("period", "view", "state", "seconds", "changes")[first:], rows)
+    first, end = (0, None) if step else (1, -1)
+    rows = ((each.period, each.view, each.name, each.seconds, each.changes, each.unrecorded) for each in totals)
+    columns = "period", "view", "state", "seconds", "changes", "unrecorded"
+    return as_csv(columns[first:end], (row[first:end] for row in rows))

@@ -32,7 +32,7 @@ Totals = Annotated[list[StateTotal], Depends(_totals)]
 
 @routes.get("/totals")
 def totals(found: Totals) -> list[StateTotal]:
-    """The seconds in each state and the changes into it: in all, or `by` the local hour or day."""
+    """The seconds in each state and the changes into it: in all, or `by` the whole local hour or day."""
     if len(found) > _MOST_ROWS:
         raise EdgeFsdilError(
             f"That is {len(found):,} rows, and {_MOST_ROWS:,} are allowed.",
