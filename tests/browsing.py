@@ -17,11 +17,12 @@ SCREENS = {
     "phone": {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True},
     "desk": {"viewport": {"width": 1280, "height": 800}},
 }
+_BROWSER = {"reduced_motion": "reduce", "locale": "en-US", "timezone_id": "Europe/Berlin"}
 
 
 class Owner:
     def __init__(self, browser, screen):
-        self.screen, self.page = screen, browser.new_page(**SCREENS[screen], reduced_motion="reduce")
+        self.screen, self.page = screen, browser.new_page(**SCREENS[screen], **_BROWSER)
         self.requests, self.errors = [], []
         self.page.set_default_timeout(TIMEOUT_MS)
         self.page.on("request", lambda request: self.requests.append(request.url))

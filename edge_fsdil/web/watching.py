@@ -270,8 +270,9 @@ def spans(service: Running, bounds: Bounds) -> Period:
     """
     (since, until, view), history, views = bounds, service.outputs.events, service.table.setup.views
     since = min(history.beginning(since, until), until - _SHORTEST_SECONDS)
-    found = timelines(history.stream(since, until, view), [view] if view else list(views), since, until)
-    return Period(since, until, found, [name for name in history.views() if name not in views])
+    removed = [name for name in history.views() if name not in views]
+    found = timelines(history.stream(since, until, view), [view] if view else list(views) or removed, since, until)
+    return Period(since, until, found, removed)
 
 
 def timelines(events: Iterable[Event], views: list[str], since: float, until: float) -> list[Timeline]:

@@ -4,7 +4,7 @@ import { StartForm } from "./classifier.js";
 import { Button, Card, Field, Form, PAGE_FAILED, Sheets, Toasts, closeSheets, html, notice, problemNotice, quiet, toastProblem } from "./controls.js";
 import { useEffect, useErrorBoundary, useLayoutEffect, useState } from "./controls.js";
 import { LOGIN_ENDED, names, redraw, remembered, site, stayConnected, tryCode, tryToken } from "./device.js";
-import { HistoryScreen } from "./history.js";
+import { HistoryScreen, useRemovedViews } from "./history.js";
 import { RegionEditor, RegionsScreen } from "./regions.js";
 import { CameraForm, ClassifierScreen, SetupScreen, changeCamera } from "./setup.js";
 import { TeachScreen } from "./teach.js";
@@ -31,6 +31,7 @@ function firstStep() {
 
 function StartScreen({ back }) {
   const [[camera], [classifier], views] = [names("cameras"), names("classifiers"), names("views")];
+  const hasPast = useRemovedViews().length > 0;
   const step = back && firstStep() === 3 ? 2 : firstStep();
   return html`
     <ol class="steps" aria-label="Steps">${STEPS.map((name, index) => html`
@@ -43,7 +44,8 @@ function StartScreen({ back }) {
     ${step === 3 && html`<div class="narrow">
       <${StartForm} classifier=${classifier} /><a class="back" href=${link("start", { back: 1 })}>Change the region</a>
     </div>`}
-    ${step === 4 && html`<${TeachScreen} classifier=${classifier} />`}`;
+    ${step === 4 && html`<${TeachScreen} classifier=${classifier} />`}
+    ${step < 3 && hasPast && html`<a class="back" href=${link("history")}>The history of earlier views</a>`}`;
 }
 
 function SignIn() {
@@ -91,7 +93,7 @@ function currentScreen() {
   if (site.isLocked || !site.heard) return { Screen: site.isLocked ? SignIn : () => quiet("Connecting to the device…") };
   const [, wanted, query] = location.hash.match(/^#\/(\w+)\??(.*)/) ?? [];
   const name = SCREENS.has(wanted) ? wanted : "watch";
-  if (name === "start" || firstStep() > (name === "watch" ? 3 : 2)) return { tab: name, query, ...SCREENS.get(name) };
+  if (name === "start" || name === "history" || firstStep() > (name === "watch" ? 3 : 2)) return { tab: name, query, ...SCREENS.get(name) };
   history.replaceState(null, "", link("start"));
   return SCREENS.get("start");
 }
@@ -101,18 +103,19 @@ function App() {
   useLayoutEffect(() => addEventListener("redraw", setDrawing), []);
   useEffect(() => toastProblem(null), [location.hash, site.connection, Object.values(site.cameras).map(({ status }) => status).join()]);
   const { Screen, tab, query } = currentScreen();
-  const { camera, view, classifier, seconds, back, way } = Object.fromEntries(new URLSearchParams(query));
+  const { camera, view, classifier, seconds, until, back, way } = Object.fromEntries(new URLSearchParams(query));
+  const place = [location.hash.split("?")[0], camera, view, classifier, back, way].join(); // another time keeps the focus
   const isOpen = Boolean(site.heard) && !site.isLocked;
   return html`<div class=${isOpen && !site.isLive ? "old" : ""}>
     <header>
       <span id="brand">edge-fsdil</span>
-      <nav aria-label="Screens" hidden=${!isOpen || !names("views").length}>${[...SCREENS].map(([name, { words, icon }]) => words && html`
+      <nav aria-label="Screens" hidden=${!isOpen || !(names("views").length || tab === "history")}>${[...SCREENS].map(([name, { words, icon }]) => words && html`
         <a href=${link(name)} aria-current=${name === tab ? "page" : null}><svg viewBox="0 0 24 24" aria-hidden="true"><path d=${icon} /></svg>${words}</a>`)}
       </nav>
       <span id="link" role="status">${isOpen && (site.isLive ? "Live" : `No connection. As of ${new Date(site.heard).toLocaleTimeString()}`)}</span>
     </header>
     ${site.hasLoginEnded && problemNotice(LOGIN_ENDED)}${isOpen && html`<${Banners} />`}
-    <${Main} key=${isOpen && location.hash}><${Screen} ...${{ camera, view, classifier, seconds, back, way }} /><//>
+    <${Main} key=${isOpen && place}><${Screen} ...${{ camera, view, classifier, seconds, until, back, way }} /><//>
     <${Toasts} /><${Sheets} />
   </div>`;
 }

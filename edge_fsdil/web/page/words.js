@@ -29,10 +29,11 @@ export function titleOf(classifier) {
   return views.length === 1 ? views[0] : classifier;
 }
 
-// Of anything with `label` and `available`: a state, an event or a picture.
+// Of anything with `label` and `available`: a state, an event or a picture. Only the history knows a removed classifier.
 export function colorOf(classifier, { label, available = true }) {
   if (label == null) return available ? UNKNOWN : UNAVAILABLE;
-  return PALETTE[classesOf(classifier).indexOf(label) % PALETTE.length] ?? UNAVAILABLE;
+  const place = site.classifiers[classifier] ? classesOf(classifier).indexOf(label) : [...label].reduce((sum, char) => sum + char.codePointAt(), 0);
+  return PALETTE[place % PALETTE.length] ?? UNAVAILABLE;
 }
 
 export const viewColor = (view) => colorOf(site.views[view]?.classifier, stateOf(view));
