@@ -77,12 +77,13 @@ class Running(Api):
     def __init__(self, folder, camera=None, **settings):
         settings = {"port": 0, "hold": 0} | settings
         self._parts = ExitStack()
-        self.service, port = self._parts.enter_context(open_service(SiteFolder(folder, settings | {"camera": camera})))
+        site = SiteFolder(folder, settings | {"camera": camera})
+        self.service, listening = self._parts.enter_context(open_service(site))
         loop = threading.Thread(target=self.service.run, daemon=True)
         loop.start()
         self._parts.callback(loop.join)
         self._parts.callback(self.service.loop.stop)
-        super().__init__(port, settings.get("token"))
+        super().__init__(listening.port, settings.get("token"))
 
     def close(self):
         self._parts.close()

@@ -1,19 +1,23 @@
 """A phone's way in: HTTPS beyond loopback, and a code that is exchanged once for the token."""
 
-import hashlib
 import re
 import socket
 import ssl
-from contextlib import closing, nullcontext
+import time
+from contextlib import closing, nullcontext, suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import httpx
 import numpy as np
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.hashes import SHA256
 
-from camera import free_port
+from camera import free_port, self_signed, wait_for
 from edge_fsdil import EdgeFsdilError
-from edge_fsdil.web import pairing, server
+from edge_fsdil.web import certificate, pairing, server
 from edge_fsdil.web.service import Service
 
 pytest_plugins = ["browsing"]
@@ -31,13 +35,15 @@ def code_in(text):
 
 def test_the_log_holds_a_code_that_works_once_and_never_the_token(tmp_path, run, monkeypatch):
     monkeypatch.setattr("edge_fsdil.cli.watch.queued_output", lambda: nullcontext(print))
-    port, certificate, seen = free_port(), tmp_path / "https.crt", []
+    port, certificate, seen, printed = free_port(), tmp_path / "https.crt", [], []
 
     def serve(while_running=lambda: None):
         monkeypatch.setattr(Service, "run", lambda _: while_running())
         return run("serve", "--site", tmp_path, "--phone", "--port", port).err
 
     def pair():
+        printed.append(run("serve", "--site", tmp_path, "--pair").out)
+        code = code_in(printed[0])
         tls = ssl.create_default_context(cafile=certificate)
         with httpx.Client(base_url=f"https://127.0.0.1:{port}/api", verify=tls, trust_env=False) as http:
             assert http.post("/pair", json={"code": "wrong"}).status_code == http.get("/site").status_code == 401
@@ -51,10 +57,10 @@ def test_the_log_holds_a_code_that_works_once_and_never_the_token(tmp_path, run,
             httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
 
     first = serve()
-    shown = hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate.read_text())).hexdigest().upper()
-    code = code_in(printed := run("serve", "--site", tmp_path, "--pair").out)
-    monkeypatch.setattr(pairing, "new_code", lambda _: code)
+    shown = x509.load_pem_x509_certificate(certificate.read_bytes()).fingerprint(SHA256()).hex().upper()
+    assert "No server" in run("serve", "--site", tmp_path, "--pair", expect=1).err
     serve(pair)
+    code = code_in(printed := printed[0])
     last = serve()
     assert code_in(first) != code and "#pair" not in last and "serve --pair" in last
     for told in (first, printed, last):
@@ -63,7 +69,42 @@ def test_the_log_holds_a_code_that_works_once_and_never_the_token(tmp_path, run,
 
     light = [[char in half for char in line] for line in re.findall("█.*", printed) for half in ("█▀", "█▄")]
     drawn = np.pad(np.kron(np.array(light[:-1], np.uint8) * 255, np.ones((8, 8), np.uint8)), 32, constant_values=255)
-    assert re.fullmatch(rf"https://\S+:8321/#pair={code}", cv2.QRCodeDetector().detectAndDecode(drawn)[0])
+    assert re.fullmatch(rf"https://\S+:{port}/#pair={code}", cv2.QRCodeDetector().detectAndDecode(drawn)[0])
+
+
+def shown_by(port, trusted):
+    tls = ssl.create_default_context(cadata=trusted)
+    tls.verify_flags |= ssl.VERIFY_X509_STRICT
+    with tls.wrap_socket(socket.create_connection(("127.0.0.1", port)), server_hostname="localhost") as secure:
+        return x509.load_der_x509_certificate(secure.getpeercert(binary_form=True))
+
+
+@pytest.mark.parametrize("days", [-790, 400])
+def test_the_certificate_is_renewed_while_it_runs_and_a_programs_copy_holds(tmp_path, start, monkeypatch, days):
+    clock = SimpleNamespace(time=lambda: time.time() + days * 86_400)
+    monkeypatch.setattr(certificate, "time", clock)
+    monkeypatch.setattr(certificate, "_EARLIEST", certificate._EARLIEST.replace(year=2021))
+    monkeypatch.setattr(server, "_RENEWAL_SECONDS", 0.02)
+    port = start(tmp_path, host="0.0.0.0", token="sesame").port
+    copy = (tmp_path / "https.crt").read_text()
+    clock.time = lambda: 0
+    assert not certificate.renew_if_due(tmp_path), "a clock that is not set changes nothing"
+    clock.time = time.time
+
+    def renewed():
+        with suppress(ssl.SSLCertVerificationError):
+            shown = shown_by(port, copy)
+            return shown != x509.load_pem_x509_certificate(copy.encode()) and shown
+
+    shown = wait_for(renewed)
+    assert (shown.not_valid_after_utc - shown.not_valid_before_utc).days <= 825
+    assert not certificate.renew_if_due(tmp_path)
+
+
+def test_the_owners_own_certificate_is_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "https.crt").write_bytes(Path(self_signed(tmp_path)[0]).read_bytes())
+    monkeypatch.setattr(certificate, "time", SimpleNamespace(time=lambda: 4e9))
+    assert not certificate.renew_if_due(tmp_path)
 
 
 def test_plain_http_is_a_choice_and_a_broken_certificate_is_named(tmp_path, start):

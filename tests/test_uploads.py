@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from camera import wait_for
 from edge_fsdil.core.limits import MAX_UPLOAD_BYTES
+from edge_fsdil.site.config import Config
 from edge_fsdil.web import gatekeeper
 from edge_fsdil.web.gatekeeper import Gatekeeper, RefusedError, Uploads, refusal
 
@@ -27,7 +28,7 @@ def http():
             return refusal(error.status, error.cause, error.next_step)
 
     app = Starlette(routes=[Route("/{path:path}", measure, methods=["GET", "POST"])])
-    config = uvicorn.Config(Gatekeeper(app, "127.0.0.1", "sesame", ""), log_config=None, lifespan="off", ws="none")
+    config = uvicorn.Config(Gatekeeper(app, Config(token="sesame")), log_config=None, lifespan="off", ws="none")
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()

@@ -199,15 +199,13 @@ def serve(
     from edge_fsdil.web.server import is_loopback, open_service
 
     site = SiteFolder(where.folder, flags := watching.flags | vars(serving))
-    if (phone or pair) and serving.host is None and is_loopback(site.setup().config.host):
-        site = SiteFolder(where.folder, flags | {"host": "0.0.0.0"})
     if pair:
-        site.require_started()
-        config = site.setup().config
-        lines = pairing.certificate_lines(site.path, config) + pairing.pairing_lines(site.path, config, config.port)
-        for line in lines:
+        listening = pairing.Listening.find(site.path)
+        for line in listening.certificate_lines(site.path) + listening.pairing_lines(site.path):
             say(line)
         return
+    if phone and serving.host is None and is_loopback(site.setup().config.host):
+        site = SiteFolder(where.folder, flags | {"host": "0.0.0.0"})
     if not site.setup().is_lone:
         _start_site(site, watching.camera)
     if phone and not site.setup().config.token:  # it is stored, so that a phone stays paired after a restart
@@ -224,14 +222,13 @@ def serve(
     def print_meter(state: MeterState) -> None:
         tell(json.dumps(state.as_json()) if where.as_json else f"{time.strftime('%F %T')}  {_meter_line(state)}")
 
-    config = site.setup().config
-    with queued_output() as tell, suppress(KeyboardInterrupt), open_service(site) as (service, port):
+    with queued_output() as tell, suppress(KeyboardInterrupt), open_service(site) as (service, listening):
         service.table.on_row.append(print_news)
         service.outputs.meters.on_news.append(print_meter)
-        lines = [f"The page is at {pairing.page_address(config, port)}", *pairing.certificate_lines(site.path, config)]
+        lines = [f"The page is at {listening.address()}", *listening.certificate_lines(site.path)]
         if phone and (sys.stderr.isatty() or not pairing.was_paired(site.path)):  # others may read a log
             with suppress(EdgeFsdilError):  # a full disk must not stop the start
-                lines += pairing.pairing_lines(site.path, config, port)
+                lines += listening.pairing_lines(site.path)
         for line in lines + ["To pair a phone later, run `edge-fsdil serve --pair` on the same folder."] * phone:
             log.info("%s", line)
         service.run()

@@ -74,6 +74,7 @@ class Config(ViewRules, frozen=True):
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8321
     token: str | None = None
     allowed_hosts: str = ""
+    allowed_frames: str = ""
     plain_http: bool = False
     unsure_frames: Annotated[int, Meta(ge=0, le=500)] = 8
     name: str | None = None
@@ -89,7 +90,14 @@ class Config(ViewRules, frozen=True):
     history_mb: Annotated[float, Meta(ge=1, le=100_000)] = 50.0
 
     def __post_init__(self) -> None:
-        _ = self.roi and Region.parse(self.roi), _parse_size(self.camera_size)
+        _ = self.roi and Region.parse(self.roi), _parse_size(self.camera_size), self.framers()
+
+    def framers(self) -> list[str]:
+        """The sites that may show the page in a frame."""
+        origins = [each.rstrip("/") for each in self.allowed_frames.replace(",", " ").split()]
+        if not all(re.fullmatch(r"(?a)https?://[\w.-]+(:\d+)?", origin) for origin in origins):
+            raise ValueError("`allowed_frames` takes addresses with no path, such as https://dashboard.local:8123")
+        return origins
 
     def webhooks(self) -> list[httpx.URL]:
         addresses = []

@@ -33,7 +33,7 @@ from edge_fsdil.versions.version import Version
 Changes = dict[str, Any]  # by key of a table; None or "" removes the key
 
 _READ_AT_START = ["engine", "precision", "device_config", "host", "port", "token", "allowed_hosts", "name", "mqtt"]
-_READ_AT_START += ["mqtt_password", "mqtt_ca", "fleet", "adopt", "discovery_prefix", "plain_http"]
+_READ_AT_START += ["mqtt_password", "mqtt_ca", "fleet", "adopt", "discovery_prefix", "plain_http", "allowed_frames"]
 _EMPTY_SITE = "# An edge-fsdil site.\n"  # a blank file is taken for one that is still being saved
 _PLAIN_FOLDER = re.compile(r"\w([\w -]{0,58}[\w-])?")
 

@@ -1,13 +1,17 @@
 """Who may talk to the server, and what they may send. All uploads stay within one budget, and off the disk."""
 
 import asyncio
+import base64
+import hashlib
 import io
 import ipaddress
 import os
+import re
 import secrets
 import socket
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -19,7 +23,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_UPLOAD_BYTES
+from edge_fsdil.site.config import Config
 
+PAGE = Path(__file__).parent / "page"
 OPEN_PATHS, OPEN_FOLDER = ("/", "/health"), "/page/"  # they hold nothing about the site
 PAIRING_PATH = "/api/pair"
 MAX_UPLOADS_IN_MEMORY = 80 << 20  # two of the largest, with room for ordinary pictures beside them
@@ -27,7 +33,7 @@ _LEAST_CHARGE = 256 << 10  # what an open connection's buffers may hold, however
 _SILENCE_SECONDS, _WHOLE_SECONDS = 10, 60
 _UPLOAD_PATHS = ("/api/classify", "/api/moments")
 _MOST_JSON_BYTES = 1 << 18
-_POLICY = "default-src 'self'; img-src blob: data:; frame-ancestors '{}'; form-action 'none'"
+_POLICY = "default-src 'self'; script-src 'self' 'sha256-{}'; img-src blob: data:; form-action 'none'"
 _ANSWER_HEADERS = {
     "cache-control": "no-store",  # or the phone would keep pictures on its disk
     "cross-origin-resource-policy": "same-origin",
@@ -68,16 +74,18 @@ def refusal(status: int, cause: str, next_step: str) -> JSONResponse:
 
 
 class Gatekeeper:
-    def __init__(
-        self, app: ASGIApp, host: str, token: str | None, allowed_hosts: str, ingress: str | None = None
-    ) -> None:
-        self._app, self._token, self._ingress = app, token, ingress
-        own_names = [] if is_loopback(host) else [socket.gethostname(), f"{socket.gethostname()}.local"]
-        self._hosts = {name.strip().lower() for name in (host, *own_names, *allowed_hosts.split(",")) if name.strip()}
+    def __init__(self, app: ASGIApp, config: Config, ingress: str | None = None) -> None:
+        self._app, self._token, self._ingress = app, config.token, ingress
+        own_names = [] if is_loopback(config.host) else [socket.gethostname(), f"{socket.gethostname()}.local"]
+        self._hosts = {name.strip().lower() for name in (config.host, *own_names, *config.allowed_hosts.split(","))}
+        (script,) = re.findall(rb"<script>(.*)</script>", (PAGE / "index.html").read_bytes())
+        self._policy = _POLICY.format(base64.b64encode(hashlib.sha256(script).digest()).decode())
+        self._framers = config.framers()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_ingress = bool(self._ingress) and (scope.get("client") or ("",))[0].removeprefix("::ffff:") == self._ingress
-        policy = {"content-security-policy": _POLICY.format("self" if is_ingress else "none")}
+        framers = " ".join(["'self'"] * is_ingress + self._framers) or "'none'"
+        policy = {"content-security-policy": f"{self._policy}; frame-ancestors {framers}"}
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":

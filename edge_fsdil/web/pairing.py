@@ -1,27 +1,27 @@
-"""How a phone comes to trust this device, and the device the phone: a certificate, and a code for the token."""
+"""How a phone finds this device's server, and gets its token for a code."""
 
 import hashlib
 import io
 import ipaddress
 import secrets
 import socket
-import ssl
 import time
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 
+import msgspec
 import psutil
 import segno
 
-from edge_fsdil.cameras.pinning import fingerprint
-from edge_fsdil.core.files import locked, write_atomically
+from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.files import write_atomically
 from edge_fsdil.site.config import Config
+from edge_fsdil.web.certificate import fingerprint_lines
 from edge_fsdil.web.gatekeeper import RefusedError, ingress_peer, is_loopback
 
-CERTIFICATE_FILE, KEY_FILE = "https.crt", "https.key"
 CODE_MINUTES = 15
 _CODE_FILE = ".pairing"  # the newest code's hash and time, or nothing once it is used
+_SERVER_FILE = ".server"
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _NOT_THE_HOME_NETWORK = ("docker", "br-", "veth", "virbr", "l4tbr", "tun", "tailscale", "wg")  # by their names
 
@@ -50,66 +50,53 @@ def _hashed(code: str) -> str:
     return hashlib.sha256(code.encode()).hexdigest()
 
 
-def uses_https(config: Config) -> bool:
-    return not (is_loopback(config.host) or config.plain_http)
+class Listening(msgspec.Struct, frozen=True):
+    """How a server is reached. It notes that in its folder, where `serve --pair` finds it."""
 
+    host: str
+    port: int
+    is_https: bool
 
-def make_certificate(folder: Path, config: Config) -> None:
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
+    @classmethod
+    def of(cls, config: Config, port: int) -> "Listening":
+        return cls(config.host, port, not (is_loopback(config.host) or config.plain_http))
 
-    own = socket.gethostname()
-    names: list[x509.GeneralName] = []
-    for host in ("localhost", "127.0.0.1", own, f"{own}.local", *_hosts(config), *config.allowed_hosts.split(",")):
-        try:
-            names.append(x509.IPAddress(ipaddress.ip_address(host.strip())))
-        except ValueError:
-            names += [x509.DNSName(host.strip())] if host.strip() and host.isascii() else []
-    key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "edge-fsdil")])
-    dates = datetime(2020, 1, 1), datetime(9999, 12, 31)  # a device may first start with its clock in 1970
-    certificate = (
-        x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number(), *dates)
-        .add_extension(x509.SubjectAlternativeName(dict.fromkeys(names)), critical=False)
-        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    with locked(folder):
-        write_atomically(folder / KEY_FILE, secret)
-        write_atomically(folder / CERTIFICATE_FILE, certificate.public_bytes(pem))
+    @classmethod
+    def find(cls, folder: Path) -> "Listening":
+        with suppress(FileNotFoundError, ConnectionError, TimeoutError, msgspec.MsgspecError):
+            found = msgspec.json.decode((folder / _SERVER_FILE).read_bytes(), type=cls)
+            socket.create_connection((found.host, found.port), 5).close()
+            return found
+        raise EdgeFsdilError(
+            f"No server that a phone could pair with is running on {folder}.",
+            "Start `edge-fsdil serve --phone` there, or name its folder with --site.",
+        )
 
+    def note(self, folder: Path, can_pair: bool) -> None:
+        with suppress(EdgeFsdilError, OSError):  # a full disk must not stop the start
+            (folder / _SERVER_FILE).unlink(missing_ok=True)
+            if can_pair:
+                write_atomically(folder / _SERVER_FILE, msgspec.json.encode(self))
 
-def certificate_lines(folder: Path, config: Config) -> list[str]:
-    if not (uses_https(config) and (folder / CERTIFICATE_FILE).exists()):
-        return []
-    text = (folder / CERTIFICATE_FILE).read_text()  # the owner's own may have its issuers behind it
-    first = text[text.index(ssl.PEM_HEADER) : text.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER
-    return [
-        "If the browser warns of the certificate, go on only if it shows this SHA-256 fingerprint:",
-        fingerprint(ssl.PEM_cert_to_DER_cert(first)),
-    ]
+    def address(self, host: str | None = None) -> str:
+        if ingress_peer() and host is None:
+            return "Open Web UI, in Home Assistant"
+        host = host or self.host
+        return f"{'https' if self.is_https else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}/"
 
+    def certificate_lines(self, folder: Path) -> list[str]:
+        return fingerprint_lines(folder) if self.is_https else []
 
-def page_address(config: Config, port: int, host: str | None = None) -> str:
-    if ingress_peer() and host is None:
-        return "Open Web UI, in Home Assistant"
-    host = host or config.host
-    return f"{'https' if uses_https(config) else 'http'}://{f'[{host}]' if ':' in host else host}:{port}/"
-
-
-def pairing_lines(folder: Path, config: Config, port: int) -> list[str]:
-    """The code follows a #, so that the phone sends it to no server as part of the address."""
-    code = new_code(folder)
-    first, *others = (f"{page_address(config, port, host)}#pair={code}" for host in _hosts(config))
-    return [
-        *qr_lines(first),
-        f"Scan this with a phone on the same network, or open {first}",
-        *(f"On this device's other network: {link}" for link in others),
-        f"It works once, within {CODE_MINUTES} minutes.",
-    ]
+    def pairing_lines(self, folder: Path) -> list[str]:
+        """The code follows a #, so that the phone sends it to no server as part of the address."""
+        code = new_code(folder)
+        first, *others = (f"{self.address(host)}#pair={code}" for host in reachable_hosts(self.host))
+        return [
+            *qr_lines(first),
+            f"Scan this with a phone on the same network, or open {first}",
+            *(f"On this device's other network: {link}" for link in others),
+            f"It works once, within {CODE_MINUTES} minutes.",
+        ]
 
 
 def qr_lines(link: str) -> list[str]:
@@ -117,10 +104,10 @@ def qr_lines(link: str) -> list[str]:
     return drawing.getvalue().splitlines()
 
 
-def _hosts(config: Config) -> list[str]:
+def reachable_hosts(host: str) -> list[str]:
     """Where a phone finds the server, the likeliest first."""
-    if config.host not in _EVERY_ADDRESS:
-        return [config.host]
+    if host not in _EVERY_ADDRESS:
+        return [host]
     running = {name for name, interface in psutil.net_if_stats().items() if interface.isup}
     found = [
         (name.startswith(_NOT_THE_HOME_NETWORK), not address.is_private, str(address))

@@ -4,7 +4,7 @@ import logging
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -22,31 +22,31 @@ from edge_fsdil.core.files import hide_secrets
 from edge_fsdil.core.release import release
 from edge_fsdil.site.config import Config, UnknownNameError
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.web import editing, listing, pairing, readings, teaching, totals, watching
-from edge_fsdil.web.gatekeeper import PAIRING_PATH, Gatekeeper, RefusedError, ingress_peer, is_loopback, refusal
+from edge_fsdil.web import certificate, editing, listing, pairing, readings, teaching, totals, watching
+from edge_fsdil.web.gatekeeper import PAGE, PAIRING_PATH, Gatekeeper, RefusedError, ingress_peer, is_loopback, refusal
 from edge_fsdil.web.service import Running, Service
 
-_PAGE = Path(__file__).parent / "page"
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _STATUSES = {UnknownNameError: 404, ConflictError: 409, TooLargeError: 413}
 _SEE_ROUTES = "/openapi.json describes each route."
 _MOST_FAULTS = 5
+_RENEWAL_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def open_service(site: SiteFolder) -> Iterator[tuple[Service, int]]:
-    """The service and its port. The page is up before the service runs, so that it can tell of an engine's build."""
+def open_service(site: SiteFolder) -> Iterator[tuple[Service, pairing.Listening]]:
+    """The page is up before the service runs, so that it can tell of an engine's build."""
     config, ingress = site.setup().config, ingress_peer()
     _require_safe(config, ingress)
     hide_secrets(site.setup().file)
     with ExitStack() as parts:
         listener = parts.enter_context(_listen(config))
         service = Service(site, parts)
-        app = Gatekeeper(_application(service, config.token), config.host, config.token, config.allowed_hosts, ingress)
+        listening = pairing.Listening.of(config, listener.getsockname()[1])
         settings = uvicorn.Config(
-            app,
+            Gatekeeper(_application(service, config.token), config, ingress),
             log_config=None,
             log_level="critical",
             ws="none",
@@ -54,13 +54,14 @@ def open_service(site: SiteFolder) -> Iterator[tuple[Service, int]]:
             timeout_graceful_shutdown=1,
             proxy_headers=False,  # or a header could name another peer
         )
-        if pairing.uses_https(config):
-            _use_certificate(settings, site.path, config)
+        if listening.is_https:
+            parts.enter_context(_with_certificate(settings, site.path, config))
+        listening.note(site.path, can_pair=bool(config.token))
         server = uvicorn.Server(settings)
         web = threading.Thread(target=server.run, args=([listener],), name="web", daemon=True)
         web.start()
         try:
-            yield service, listener.getsockname()[1]
+            yield service, listening
         finally:
             server.should_exit = True
             web.join(3)
@@ -97,7 +98,7 @@ def _application(service: Service, token: str | None) -> FastAPI:
     def prometheus_metrics(service: Running) -> Response:
         return Response(service.outputs.metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    files = {file.name: file for file in _PAGE.iterdir() if file.suffix in _MEDIA_TYPES}
+    files = {file.name: file for file in PAGE.iterdir() if file.suffix in _MEDIA_TYPES}
 
     @app.get("/page/{name}", include_in_schema=False)
     async def page_file(name: str) -> Response:
@@ -141,18 +142,38 @@ def _require_safe(config: Config, ingress: str | None) -> None:
         raise EdgeFsdilError("The token has characters that a browser cannot send.", "Use ASCII letters and digits.")
 
 
-def _use_certificate(settings: uvicorn.Config, folder: Path, config: Config) -> None:
-    certificate = folder / pairing.CERTIFICATE_FILE
-    if not certificate.exists():
-        pairing.make_certificate(folder, config)
-    settings.ssl_certfile, settings.ssl_keyfile = certificate, folder / pairing.KEY_FILE
+@contextmanager
+def _with_certificate(settings: uvicorn.Config, folder: Path, config: Config) -> Iterator[None]:
+    """It is renewed meanwhile, since a server may run for years, or start before the clock is set."""
+    file, key, stopped = folder / certificate.CERTIFICATE_FILE, folder / certificate.KEY_FILE, threading.Event()
+    if not file.exists():
+        own = "localhost", "127.0.0.1", socket.gethostname(), f"{socket.gethostname()}.local"
+        hosts = *own, *pairing.reachable_hosts(config.host), *config.allowed_hosts.split(",")
+        certificate.make_certificate(folder, hosts)
+    settings.ssl_certfile, settings.ssl_keyfile = file, key
     try:
         settings.load()  # here, since the server's thread would fail in silence
     except OSError as error:
         raise EdgeFsdilError(
-            f"Cannot use {certificate} with {pairing.KEY_FILE}: {summarize(error)}.",
-            "Delete it to have both made anew.",
+            f"Cannot use {file} with {key.name}: {summarize(error)}.", "Delete it to have both made anew."
         ) from error
+
+    def renew() -> None:
+        with suppress(EdgeFsdilError, OSError, ValueError):  # the disk may take it another time
+            if settings.ssl and certificate.renew_if_due(folder):
+                settings.ssl.load_cert_chain(file, key)
+                log.info("The page's certificate is renewed. %s %s", *certificate.fingerprint_lines(folder))
+
+    def keep_renewing() -> None:
+        while not stopped.wait(_RENEWAL_SECONDS):
+            renew()
+
+    renew()
+    threading.Thread(target=keep_renewing, name="certificate", daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
 
 
 def _listen(config: Config) -> socket.socket:

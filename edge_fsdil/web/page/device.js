@@ -22,10 +22,19 @@ export const pictureKey = ({ id, time }) => `${id}@${time}`; // a restarted devi
 
 export const redraw = () => void dispatchEvent(new Event("redraw"));
 
+// A browser may deny them to a page in another site's frame.
+const [lasting, session] = ["localStorage", "sessionStorage"].map((name) => {
+  try {
+    return window[name];
+  } catch {
+    return {};
+  }
+});
+
 // A value that outlasts a change of screen and a reload, and the function that sets it.
 export function remembered(key, initial) {
-  const set = (value) => (sessionStorage.setItem(key, JSON.stringify(value)), redraw());
-  return [JSON.parse(sessionStorage.getItem(key)) ?? initial, set];
+  const set = (value) => ((session[key] = JSON.stringify(value)), redraw());
+  return [JSON.parse(session[key] ?? null) ?? initial, set];
 }
 
 // Requests
@@ -39,7 +48,7 @@ let newToken = null; // it replaces the stored one only once the device has acce
 let pairingCode = null;
 
 export async function request(method, path, { query = {}, body, signal } = {}) {
-  const [isFile, token] = [body instanceof Blob, newToken ?? localStorage.token];
+  const [isFile, token] = [body instanceof Blob, newToken ?? lasting.token];
   const headers = { "content-type": isFile ? "application/octet-stream" : "application/json" };
   if (token) headers.authorization = `Bearer ${token.replace(/[^ -~]/g, "?")}`; // fetch refuses other characters
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
@@ -95,7 +104,7 @@ export const tryCode = (code) => ((pairingCode = code), reconnect());
 // The code is kept while the device is away. A refused one leaves the stored token as it is.
 async function pair() {
   try {
-    localStorage.token = (await send("POST", "pair", {}, { code: pairingCode })).token ?? "";
+    lasting.token = (await send("POST", "pair", {}, { code: pairingCode })).token ?? "";
   } catch (error) {
     if (!error.status) throw error;
     update({ isCodeSpent: true });
@@ -121,7 +130,7 @@ async function listen() {
   try {
     if (pairingCode !== null) await pair();
     const answer = await request("GET", "changes", { signal: stream.signal });
-    if (newToken !== null) [localStorage.token, newToken] = [newToken, null];
+    if (newToken !== null) [lasting.token, newToken] = [newToken, null];
     const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
     for (let rest = "", count = 0, chunk; !(chunk = await reader.read()).done; ) {
       clearTimeout(patience);
@@ -133,8 +142,8 @@ async function listen() {
   } catch ({ status, message }) {
     if (message === LOGIN_ENDED) update({ hasLoginEnded: true });
     if (status !== 401) return;
-    const hasAnother = newToken !== null && Boolean(localStorage.token);
-    update({ isLocked: site.isLocked || !hasAnother, isTokenWrong: site.isTokenWrong || Boolean(newToken ?? localStorage.token) });
+    const hasAnother = newToken !== null && Boolean(lasting.token);
+    update({ isLocked: site.isLocked || !hasAnother, isTokenWrong: site.isTokenWrong || Boolean(newToken ?? lasting.token) });
     newToken = null;
     if (hasAnother) stream.abort();
   } finally {
