@@ -110,6 +110,27 @@ def test_names_and_litter_as_systems_leave_them(lay_out, tmp_path):
     assert found == {composed: ["A.JPG", "b.Png"], "夜": ["c.jpeg", "no ending"]}
 
 
+def test_numbered_files_and_folders_go_by_their_numbers(lay_out):
+    numbers = [0, 1, 2, 9, 10, 11, 100]
+    names = [(f"bay {bay}", f"Frame_{number}.png") for bay in (2, 10) for number in numbers]
+    learn = read_examples(lay_out(sorted(map("/".join, names)))).learn
+    assert [(name, file.name) for name, own in learn.items() for file in own] == names
+
+
+def test_folders_that_are_nested_past_the_limit_are_refused(lay_out):
+    assert counts(read_examples(lay_out(["a/" * 64 + "1.png", "b/1.png"]))) == ({"a": 1, "b": 1}, {})
+    with pytest.raises(EdgeFsdilError, match="'a' are nested more than 64 deep"):
+        read_examples(lay_out(["a/" * 300 + "1.png"]))
+
+
+def test_teachable_machines_samples_are_turned_back_when_asked_and_else_get_a_word(lay_out, notices):
+    project = lay_out(["left-!-0.png", "right-!-0.png"])
+    turned = prepare(read_examples(project, are_mirrored=True).learn["left"][0], 48)
+    assert not notices.text
+    stored = prepare(read_examples(project).learn["left"][0], 48)
+    assert "--mirrored" in notices.text and np.abs(turned.astype(int) - stored[:, ::-1]).max() <= 1
+
+
 def test_an_archive_is_read_in_place_and_a_bad_one_is_named(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "doors.zip", "w") as archive:
         for name in ("doors\\open\\1.png", "doors/tXXr/1.png"):

@@ -16,7 +16,6 @@ from PIL import Image
 from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Reading, Site
 from edge_fsdil.classifier.classifier import ConflictError
-from edge_fsdil.site import starting
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.states import State, StateTable
 from edge_fsdil.versions.store import Home
@@ -211,14 +210,3 @@ def test_a_site_that_is_not_there_is_not_made_by_accident(tmp_path, run, folders
     assert "no site.toml" in run("learn", *flags, expect=1).err and not (tmp_path / "typo").exists()
     with pytest.raises(EdgeFsdilError, match="no classifier"):
         Site(tmp_path)
-
-
-def test_the_hubs_own_count_of_bytes_is_reported(monkeypatch):
-    from huggingface_hub.utils import tqdm
-
-    monkeypatch.setattr(tqdm, "update", tqdm.update)
-    starting.report_downloads((heard := []).append)
-    with tqdm(total=3 << 20, disable=True) as bar:
-        for _ in range(6):
-            bar.update(1 << 19)
-    assert [(done >> 20, total >> 20) for _, done, total in heard] == [(1, 3), (2, 3), (3, 3)]

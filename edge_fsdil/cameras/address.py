@@ -5,13 +5,13 @@ Those never quote a library's message, which can hold the password.
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
 
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.paths import expanded
 
 ROTATIONS = (0, 90, 180, 270)
 
@@ -72,7 +72,7 @@ class CameraAddress:
                 raise _not_a_camera(text, "Frigate's address and its name for the camera: frigate://HOST:PORT/yard")
             return address
         if text and not re.match(_SCHEME, text) and not re.match(r"[^/]*:.*@", text):
-            return cls("file", str(Path(text).expanduser().absolute()))
+            return cls("file", str(expanded(text).absolute()))
         raise _not_a_camera(
             text, "an index, /dev/videoN, csi://N, rtsp://…, http://…, homeassistant://…, frigate://… or a video file"
         )

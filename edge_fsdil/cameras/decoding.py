@@ -11,7 +11,7 @@ from PIL import Image
 
 from edge_fsdil.cameras.pixels import opencv, to_8_bits
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.core.limits import MAX_PICTURE_PIXELS
+from edge_fsdil.core.limits import MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE
 
 pi_heif.register_heif_opener()
 
@@ -80,6 +80,8 @@ def _open_image(file: IO[bytes]) -> Image.Image:
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Upright, 8-bit RGB, and on white where it is transparent."""
+    if max(image.size) > MAX_PICTURE_SIDE:
+        raise TooLargeError(f"A side is longer than {MAX_PICTURE_SIDE:,} pixels.", "Scale the picture down first.")
     image.load()
     if (turn := _upright_turn(image)) is not None:
         image = image.transpose(turn)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from edge_fsdil.cameras.folders import File, Folder, no_class_folders, read_tree
-from edge_fsdil.cameras.pictures import CutOut, Picture
+from edge_fsdil.cameras.pictures import CutOut, Mirrored, Picture
 from edge_fsdil.cameras.region import Area
 from edge_fsdil.cameras.video import varied_stills
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -34,17 +34,25 @@ class Examples(NamedTuple):
     untaught: dict[str, list[Picture]]  # that split's classes which the training split lacks
 
 
-def read_examples(path: Path, region: Area | None = None, per_video: int = FRAMES_PER_VIDEO) -> Examples:
+def read_examples(
+    path: Path, region: Area | None = None, per_video: int = FRAMES_PER_VIDEO, are_mirrored: bool = False
+) -> Examples:
     """From a folder or a zip archive. A video gives the frames that differ the most within the region."""
     root = _unwrapped(read_tree(path), is_archive=path.is_file())
     to_learn, to_check = _by_splits(root, path) or _by_inner_splits(root) or (_class_folders(root), [])
     names, are_cut_out = dict[str, str](), _is_frigate(root) or _is_frigates_dataset(path)
+    if _is_teachable_machine(root) and not are_mirrored:  # uploads are not, and nothing in the file tells which
+        log.warning(
+            "Teachable Machine mirrors its webcam's samples unless Flip was off, and a camera's frames are not "
+            "mirrored. If these came from its webcam, teach them with `learn --afresh --mirrored`."
+        )
 
     def by_class(folders: Iterable[Folder]) -> dict[str, list[Picture]]:
         pictures: dict[str, list[Picture]] = {}
         for folder in folders:
             name = names.setdefault(name_key(folder.name), clean_name(folder.name, "class"))
             found = _pictures_below(folder, region, per_video)
+            found = map(Mirrored, found) if are_mirrored else found
             pictures.setdefault(name, []).extend(map(CutOut, found) if are_cut_out else found)
         return pictures
 

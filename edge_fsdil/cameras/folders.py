@@ -10,7 +10,8 @@ from edge_fsdil.cameras.decoding import picture_format
 from edge_fsdil.cameras.pictures import Member, members
 from edge_fsdil.cameras.video import is_video
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.core.names import clean_name, name_key
+from edge_fsdil.core.limits import MAX_FOLDER_DEPTH
+from edge_fsdil.core.names import clean_name, name_key, name_order
 
 PICTURE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .heic .heif .avif .ppm .pgm".split()
@@ -107,6 +108,7 @@ def _below(
     real = folder.resolve()
     if real in above:  # a link back up the tree
         return
+    _require_shallow(parts)
     yield parts, None
     for entry in _entries(folder):
         if entry.is_dir():
@@ -116,10 +118,19 @@ def _below(
 
 
 def _archived(path: Path) -> Iterator[tuple[tuple[str, ...], File | None]]:
-    for member in sorted(members(path), key=lambda member: [_order(name) for name in member.path.parts]):
+    for member in sorted(members(path), key=lambda member: list(map(name_order, member.path.parts))):
         parts = member.path.parts
         if all(map(_is_visible, parts)):
+            _require_shallow(parts[:-1])
             yield (parts, None) if member.entry.filename.endswith(("/", "\\")) else (parts[:-1], member)
+
+
+def _require_shallow(parts: tuple[str, ...]) -> None:
+    if len(parts) > MAX_FOLDER_DEPTH:
+        raise EdgeFsdilError(
+            f"The folders in {parts[0]!r} are nested more than {MAX_FOLDER_DEPTH} deep.",
+            "Move the pictures nearer to the top, or that folder away.",
+        )
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -130,12 +141,8 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise EdgeFsdilError(
             f"Cannot read the folder {folder}: {summarize(error)}.", "Check its path and its permissions."
         ) from error
-    return sorted(visible, key=lambda entry: _order(entry.name))
+    return sorted(visible, key=lambda entry: name_order(entry.name))
 
 
 def _is_visible(name: str) -> bool:
     return name[0] != "." and name not in _SYSTEM_FOLDERS
-
-
-def _order(name: str) -> tuple[str, str]:
-    return name_key(name), name

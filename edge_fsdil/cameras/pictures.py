@@ -67,6 +67,19 @@ class CutOut(Enclosed):
         return str(self.picture)
 
 
+@dataclass(frozen=True)
+class Mirrored(Enclosed):
+    """A picture that was stored the wrong way round."""
+
+    picture: Picture
+
+    def read(self) -> Pixels:
+        return ImagePixels(to_image(self.picture).transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+
+    def __str__(self) -> str:
+        return str(self.picture)
+
+
 def prepare(picture: Picture | Crop, size: int, region: Area | None = None, color: Color = "rgb") -> Array:
     """uint8 RGB [size, size, 3]: the region, or all of the picture, stretched to a square."""
     return picture.pixels if isinstance(picture, Crop) else to_pixels(picture, color).crop(region, size)

@@ -15,7 +15,7 @@ from edge_fsdil.cameras.frame import Pace, Reader
 from edge_fsdil.cameras.web_cameras import WebCamera
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_UPLOAD_BYTES
-from edge_fsdil.core.names import quoted
+from edge_fsdil.core.names import name_order, quoted
 
 _LIST_SECONDS = 30.0  # a missing camera is tried every second, and the list can be megabytes
 
@@ -41,7 +41,7 @@ class ServedCamera(WebCamera, ABC):
     def cameras(self) -> list[ListedCamera]:
         """All that its server has."""
         with self.connect() as client:
-            return sorted(self._list(client), key=lambda camera: camera.name.casefold())
+            return sorted(self._list(client), key=lambda camera: name_order(camera.name))
 
     def unreachable(self, what: str, next_step: str | None = None) -> EdgeFsdilError:
         usual = "Check that it runs, and that its address and port can be reached from this device."

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from edge_fsdil import Site, SiteStatus, Status
+from edge_fsdil import EdgeFsdilError, Site, SiteStatus, Status
 from edge_fsdil.cameras.region import parse_area
 from edge_fsdil.cli.options import View, Which
 from edge_fsdil.cli.output import emit, note, report, say, table
@@ -17,8 +17,13 @@ def status(which: Which) -> None:
     """Show a site's cameras, views and classifiers, or one classifier's active version."""
     if which.find()[1] or which.open_site().setup().is_lone:
         show_status(which.open().status(), which.as_json)
+    elif (site := Site(which.folder).status()).cameras:
+        (emit if which.as_json else _show_site)(site)
     else:
-        (emit if which.as_json else _show_site)(Site(which.folder).status())
+        raise EdgeFsdilError(
+            f"The site.toml in {site.site} names no camera.",
+            "Add one on the page of `edge-fsdil serve`, or restore the file if it had some.",
+        )
 
 
 def _show_site(site: SiteStatus) -> None:

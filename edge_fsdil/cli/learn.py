@@ -19,7 +19,8 @@ from edge_fsdil.classifier.transfer import merge_versions
 from edge_fsdil.cli import guided, options
 from edge_fsdil.cli.classifier import ClassName, show_status
 from edge_fsdil.cli.output import emit, note, progress_bar, report, say, show_advice
-from edge_fsdil.core.names import clean_class_names, name_key, quoted
+from edge_fsdil.core.names import clean_class_names, name_key, name_order, quoted
+from edge_fsdil.core.paths import expanded
 from edge_fsdil.learning.guard import costs_in_words
 from edge_fsdil.learning.methods import method_for
 from edge_fsdil.learning.shots import choose_shots
@@ -72,7 +73,7 @@ class Start:
                 note(f"Found {len(found)} classes: {quoted(found, 50)}.")
             return self.create(site, found, defer=True, classifier=name, view=view)
         status = (classifier := Classifier(site, classifier=name, view=view)).status()
-        folder = Path((self.backbone or "").removeprefix("local-dir:")).expanduser().resolve()
+        folder = expanded((self.backbone or "").removeprefix("local-dir:")).resolve()
         is_same_folder = str(folder) == status.backbone.removeprefix("local-dir:")
         conflicts = {
             "--classes": self.names is not None
@@ -168,11 +169,16 @@ def learn(
     afresh: Annotated[
         bool, Option("--afresh", help="Forget the earlier lessons, and keep the classes. `rollback` undoes it.")
     ] = False,
+    mirrored: Annotated[
+        bool, Option("--mirrored", help="The class folders in --from are mirrored, as Teachable Machine's webcam is.")
+    ] = False,
 ) -> None:
     """Learn a domain from the camera or a folder. An empty home gets `init` first.
 
     A version from the sums is active at once. Trained prompts then take its place, if held-out shots show a gain.
     """
+    if mirrored and (labels or not learning.folder):
+        raise BadParameter("--mirrored needs --from, and takes no --labels.")
     lesson, wanted = replace(learning.lesson(domain), afresh=afresh), options.words(only)
     untaught: dict[str, list[Any]] = {}
 
@@ -192,7 +198,7 @@ def learn(
             )
         by_classifier = labelled_views(site.setup(), table, learning.folder, source.camera, source.view)
         for name in [choose_name(given, by_classifier, "classifier")] if given else by_classifier:
-            classifier = opened(site, name, None, sorted(by_classifier[name], key=name_key))
+            classifier = opened(site, name, None, sorted(by_classifier[name], key=name_order))
             chosen, spare = learning.choose(by_classifier[name], wanted)  # the rest are the shots' neighbours
             crops = crop_views(site.setup(), itertools.chain(*chosen.values()), classifier.store.version().cut)
             pictures = {label: [crops[each] for each in own] for label, own in chosen.items()}
@@ -207,7 +213,8 @@ def learn(
         if site.setup().is_lone:
             options.at_most_one(camera=source.camera, from_=learning.folder)
         region = framing_of(site.setup(), site.homes()[name], view)[0].unturned_region
-        found, split, others = read_examples(learning.folder, region) if learning.folder else ({}, {}, {})
+        folder = learning.folder
+        found, split, others = read_examples(folder, region, are_mirrored=mirrored) if folder else ({}, {}, {})
         pictures: dict[str, list[Any]]
         pictures, spare = learning.choose(found, wanted)
         checks = read_examples(check, region) if check else None

@@ -14,6 +14,7 @@ from edge_fsdil.cli import classifier, demo, doctor, explain, learn, measure, ou
 from edge_fsdil.cli.options import with_groups
 from edge_fsdil.cli.output import Notices, note, say
 from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
+from edge_fsdil.core.process import prepare_process
 from edge_fsdil.core.release import release
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,6 +59,7 @@ def _root(
 
 
 def main() -> None:
+    prepare_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name in any alphabet, on a terminal that knows only ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("edge_fsdil")

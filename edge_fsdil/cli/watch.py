@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import secrets
 import sys
 import time
@@ -19,7 +20,7 @@ from edge_fsdil.cameras.playback import listed_files
 from edge_fsdil.cameras.video import is_video
 from edge_fsdil.cli import options
 from edge_fsdil.cli.output import emit, note, queued_output, say
-from edge_fsdil.core.names import quoted
+from edge_fsdil.core.names import name_order, quoted
 from edge_fsdil.outputs.spreadsheet import as_csv
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.frame_loop import FrameLoop
@@ -97,7 +98,7 @@ def infer(
                 loop.start()
                 loop.cameras[setup.view(None).camera].wait_until_open()
             usual_fps = _TABLE_FPS if as_spreadsheet else None
-            readings = loop.play(paths, report_failure, frames, usual_fps) if paths else loop.watch(frames)
+            readings = loop.play(_unglobbed(paths), report_failure, frames, usual_fps) if paths else loop.watch(frames)
             if as_spreadsheet:
                 sys.stdout.buffer.writelines(as_csv(Lasted._fields, lasted_states(readings)))
             else:
@@ -113,6 +114,14 @@ def infer(
             raise
     if failures:
         sys.exit(1)
+
+
+def _unglobbed(paths: list[Path]) -> list[Path]:
+    """A shell puts 10 before 2, with or without regard to punctuation. Any other order is the user's own."""
+    names = list(map(str, paths))
+    is_a_shells = names in (sorted(names), sorted(names, key=lambda name: re.sub(r"[\W_]", "", name).casefold()))
+    is_one_series = len({re.sub(r"\d+", "0", name) for name in names}) == 1
+    return sorted(paths, key=lambda path: name_order(str(path))) if is_a_shells and is_one_series else paths
 
 
 class _Printer:

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.process import prepare_process
 
 Message = TypeVar("Message")
 Send = Callable[[Any], None]
@@ -109,6 +110,7 @@ class Child:
 
 
 def main(target: str) -> None:
+    prepare_process()
     channel, sending = Connection(os.dup(1), readable=False), threading.Lock()
     os.dup2(2, 1)  # libraries print, too
 

@@ -3,10 +3,13 @@
 import unicodedata
 from collections.abc import Iterable
 
+from natsort import natsort_keygen
+
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_CLASSES, MAX_NAME_LENGTH
 
 _UNPRINTABLE = {"Cc", "Cs", "Zl", "Zp"}
+_by_numbers = natsort_keygen()
 
 
 def clean_name(name: str, kind: str) -> str:
@@ -25,6 +28,11 @@ def clean_name(name: str, kind: str) -> str:
 def name_key(name: str) -> str:
     """Equal for names that a person would call the same."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def name_order(name: str) -> tuple[object, str]:
+    """As a person would sort: 2 comes before 10."""
+    return _by_numbers(name_key(name)), name
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """The settings that suit a board: one TOML file each in device_configs/."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,7 +7,7 @@ import tomlkit
 from msgspec import Meta
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.core.paths import shipped
+from edge_fsdil.core.paths import expanded, shipped
 from edge_fsdil.engines import hardware
 
 
@@ -41,7 +40,7 @@ def detected_name() -> str:
 
 def load_device_config(name_or_path: str | None = None) -> DeviceConfig:
     name = name_or_path or detected_name()
-    path = shipped("device_configs") / f"{name}.toml" if name in shipped_names() else Path(name).expanduser()
+    path = shipped("device_configs") / f"{name}.toml" if name in shipped_names() else expanded(name)
     try:
         return msgspec.convert(tomlkit.parse(path.read_text(encoding="utf-8-sig")).unwrap(), DeviceConfig)
     except (OSError, ValueError, msgspec.ValidationError, tomlkit.exceptions.TOMLKitError) as error:

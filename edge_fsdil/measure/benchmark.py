@@ -143,7 +143,7 @@ def run_comparison(config: Config, sample: Sample, frames: int, learning: bool) 
     with TemporaryDirectory() as scratch:
         order: dict[str, Any] = {
             "model": PAPERS_BACKBONE.partition("/")[0],
-            "weights": openai_clip_file(PAPERS_BACKBONE),
+            "weights": openai_clip_file(PAPERS_BACKBONE, keep=True),  # where open_clip's users have it
         }
         order |= {"device": "cuda" if on_gpu else "cpu", "threads": device.thread_count, "at_once": AT_ONCE}
         order |= {"texts": [f"a photo of a {name}." for name in sample.shots], "size": DEFAULT_SIZE, "scratch": scratch}

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from torch import Tensor
 
 from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.paths import downloads_path
 from edge_fsdil.model.backbone import Activation, Architecture, ImageTowerShape, TextTowerShape
 
 OPENAI_PATCH_SIZES = {"ViT-B-16-quickgelu/openai": 16, "ViT-B-32-quickgelu/openai": 32}
@@ -64,10 +65,15 @@ _FROM_OPEN_CLIP = {
 _UNUSED = ("image.classifier.", "image.pooler.", "image.embeddings.mask_token", "text.logit_")
 
 
-def openai_clip_file(name: str) -> str:
-    return hf_hub_download(
-        f"timm/vit_base_patch{OPENAI_PATCH_SIZES[name]}_clip_224.openai", "open_clip_model.safetensors"
-    )
+def cache_for(repository: str) -> str | None:
+    """Where its files go: the hub's own cache if they are there already, or else a folder that is emptied after."""
+    is_there = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")[:2]])).exists()
+    return None if is_there else str(downloads_path())
+
+
+def openai_clip_file(name: str, keep: bool = False) -> str:
+    repository = f"timm/vit_base_patch{OPENAI_PATCH_SIZES[name]}_clip_224.openai"
+    return hf_hub_download(repository, "open_clip_model.safetensors", cache_dir=None if keep else cache_for(repository))
 
 
 def read_openai_clip(name: str) -> tuple[Architecture, Arrays]:
@@ -96,7 +102,9 @@ def read_transformer(name: str) -> tuple[Architecture, Arrays]:
     """`name` is a Hugging Face repository, or a folder that holds the same three files."""
 
     def file(filename: str) -> Path:
-        return Path(name, filename) if Path(name).is_absolute() else Path(hf_hub_download(name, filename))
+        if Path(name).is_absolute():
+            return Path(name, filename)
+        return Path(hf_hub_download(name, filename, cache_dir=cache_for(name)))
 
     config = json.loads(file("config.json").read_bytes())
     if config.get("model_type") not in ("vit", "dinov2"):

@@ -18,7 +18,7 @@ from edge_fsdil.model.backbone import (
     ImageTowerShape,
     TextTowerShape,
 )
-from edge_fsdil.model.checkpoints import open_clip_weights
+from edge_fsdil.model.checkpoints import cache_for, open_clip_weights
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs
 from edge_fsdil.model.tokenizer import TEXT_PREFIX
 from edge_fsdil.model.tower import Weights, make_tower
@@ -34,7 +34,8 @@ def is_open_clip_name(name: str) -> bool:
 
 def read_open_clip(name: str) -> tuple[Architecture, Arrays]:
     model_name, tag = (name, None) if name.startswith(_SCHEMES) else _architecture_and_tag(name)
-    model = open_clip.create_model(model_name, tag, require_pretrained=True).eval()
+    repository = open_clip.get_pretrained_cfg(model_name, tag).get("hf_hub", "") if tag else name.partition(":")[2]
+    model = open_clip.create_model(model_name, tag, require_pretrained=True, cache_dir=cache_for(repository)).eval()
     architecture = _architecture(model, model_name)
     towers = ("image.", "text.") if architecture.text else "image."
     weights = {key: array for key, array in open_clip_weights(model.state_dict()).items() if key.startswith(towers)}

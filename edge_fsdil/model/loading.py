@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,10 @@ import safetensors.torch
 
 from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.errors import EdgeFsdilError, summarize, uninterrupted
+from edge_fsdil.core.files import locked
 from edge_fsdil.core.limits import MAX_IMAGE_SIZE
+from edge_fsdil.core.paths import downloads_path, expanded
+from edge_fsdil.core.process import PROXY_VARIABLES
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE, SMALL_BACKBONE, Architecture, Backbone
 from edge_fsdil.model.tower import Weights
 from edge_fsdil.model.weights import find_backbone, has_weights, store_backbone, weights_path
@@ -56,7 +60,7 @@ def load_weights(backbone: Backbone) -> Weights:
 
 
 def _absolute(name: str) -> str:
-    folder = Path(name.removeprefix(_LOCAL)).expanduser()
+    folder = expanded(name.removeprefix(_LOCAL))
     if not name.startswith((_LOCAL, ".", "~", os.sep)) and not (folder / "config.json").is_file():
         return name
     if not folder.is_dir():
@@ -67,17 +71,26 @@ def _absolute(name: str) -> str:
 def _fetch(name: str) -> Backbone:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     log.info("Getting the backbone %s.", name)
+    with locked(downloads_path()):
+        backbone = store_backbone(name, *_read_or_explain(name))
+        for repository in filter(Path.is_dir, downloads_path().iterdir()):  # ours is the one copy that is needed
+            shutil.rmtree(repository, ignore_errors=True)
+    return backbone
+
+
+def _read_or_explain(name: str) -> tuple[Architecture, Arrays]:
     try:
         with _quiet_libraries():
-            architecture, weights = _read_checkpoint(name)
+            return _read_checkpoint(name)
     except EdgeFsdilError:
         raise
     except Exception as error:  # hubs, proxies and checkpoint readers each raise their own kinds
+        proxies = [key for key in os.environ if key.lower() in PROXY_VARIABLES and os.environ[key]]
         raise EdgeFsdilError(
             f"The backbone {name} cannot be downloaded or read: {summarize(error)}.",
-            f"Check the name and the network, or choose another with --backbone: {SMALL_BACKBONE}, or a local folder.",
+            f"Check the name and the {'proxy in ' + ' and '.join(proxies) if proxies else 'network'}, "
+            f"or choose another with --backbone: {SMALL_BACKBONE}, or a local folder.",
         ) from error
-    return store_backbone(name, architecture, weights)
 
 
 def _read_checkpoint(name: str) -> tuple[Architecture, Arrays]:

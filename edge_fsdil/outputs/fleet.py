@@ -23,6 +23,7 @@ from edge_fsdil.core.arrays import chunks
 from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.core.files import locked, write_atomically
 from edge_fsdil.core.limits import MAX_VERSION_BYTES
+from edge_fsdil.core.names import name_order
 from edge_fsdil.learning.guard import costs_in_words
 from edge_fsdil.outputs.broker import ROOT_TOPIC, Broker, OneShotClient, topic_level
 from edge_fsdil.site.config import LONE_NAME, Config
@@ -116,7 +117,7 @@ def _answers(session: OneShotClient, fleet: str, digest: str, sender: str) -> li
                 members.append(msgspec.json.decode(payload, type=_Member))
         members = [each for each in members if each.name != sender and each.answers.get(digest) != _OWN]
         if not any(each.is_on and digest not in each.answers for each in members) or time.monotonic() > deadline:
-            return sorted(members, key=lambda each: each.name)
+            return sorted(members, key=lambda each: name_order(each.name))
 
 
 class Adopter:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.names import name_order
 from edge_fsdil.outputs.spreadsheet import as_csv, local_time
 from edge_fsdil.outputs.totals import Kind, StateTotal, Step, Stretches, add_up, whole_periods
 
@@ -225,7 +226,7 @@ class EventLog:
             return Kind(names[view], label or ("unknown" if state else "unavailable"), label, state > 0)
 
         codes, places = np.unique(codes, return_inverse=True)
-        kinds = sorted(map(kind_of, codes), key=lambda kind: kind[:2])
+        kinds = sorted(map(kind_of, codes), key=lambda kind: (name_order(kind.view), name_order(kind.state)))
         ranks = {kind: rank for rank, kind in enumerate(kinds)}
         own = np.array([ranks[kind_of(code)] for code in codes], int)[places]
         return kinds, Stretches(own, times, ends, are_changes > 0)

@@ -25,7 +25,7 @@ from edge_fsdil.cameras.region import Area, Region, parse_area, within
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_CAMERAS, MAX_VIEWS
 from edge_fsdil.core.names import clean_name, find_name, name_key, quoted
-from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE
+from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, expanded
 from edge_fsdil.site.rules import VIEW_RULES, Meter, ViewRules
 from edge_fsdil.site.stored_scene import StoredScene, landmarks_file
 from edge_fsdil.versions.store import Home
@@ -279,7 +279,7 @@ def parse_setup(stored: dict[str, Any], file: Path, flags: dict[str, Any], needs
         with _blaming("view", name, file):
             if not (written := str(view.classifier).strip()) or "\0" in written:
                 raise EdgeFsdilError("`classifier` must name a folder.", 'Write its name, such as "gate".')
-            home, its_camera = (file.parent / Path(written).expanduser()).resolve(), str(view.camera)
+            home, its_camera = (file.parent / expanded(written)).resolve(), str(view.camera)
             if (alike := spellings.setdefault(name_key(str(home)), home)) != home and not (
                 alike.exists() and home.exists()
             ):
@@ -312,7 +312,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         return dict(msgspec.toml.decode(path.read_text(encoding="utf-8-sig") + "\n"))
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise EdgeFsdilError(
             f"Cannot read {path}: {summarize(error)}.", "Correct the file, and save it as TOML in UTF-8."
         ) from error
@@ -348,7 +348,7 @@ def _camera_settings(
     camera: _CameraTable, config: Config, folder: Path, home_assistant: HomeAssistant
 ) -> CameraSettings:
     if (address := CameraAddress.parse(camera.source)).kind == "file":  # its path counts from the site's folder
-        address = CameraAddress.parse(str(folder / Path(str(camera.source).strip()).expanduser()))
+        address = CameraAddress.parse(str(folder / expanded(str(camera.source).strip())))
     return CameraSettings(
         address,
         user=None if camera.user is None else str(camera.user),
@@ -370,10 +370,9 @@ def _blaming(kind: str, name: str, file: Path) -> Iterator[None]:
         yield
     except EdgeFsdilError as error:
         raise EdgeFsdilError(f"The {kind} {name!r} in {file} is wrong. {error.cause}", error.next_step) from error
-    except (RuntimeError, OSError, ValueError) as error:  # such as ~nobody, or a loop of links
+    except (RuntimeError, OSError, ValueError) as error:  # such as a loop of links
         raise EdgeFsdilError(
-            f"The {kind} {name!r} in {file} names a path that cannot be followed: {summarize(error)}.",
-            "Correct it. A path in your home folder begins with ~/.",
+            f"The {kind} {name!r} in {file} names a path that cannot be followed: {summarize(error)}.", "Correct it."
         ) from error
 
 

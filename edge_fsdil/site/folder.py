@@ -21,7 +21,7 @@ from edge_fsdil.cameras.region import Quad, corners_of, parse_area, turned_point
 from edge_fsdil.classifier.classifier import ClassifierStore, EngineSettings
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import locked, stamp_of, write_edit
-from edge_fsdil.core.names import clean_name, name_key
+from edge_fsdil.core.names import clean_name, name_key, name_order
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, StrPath, home_path
 from edge_fsdil.site.config import LONE_KEYS, LONE_NAME, Setup, choose_name, parse_setup, read_setup
 from edge_fsdil.site.rules import VIEW_RULES, class_changes, follow_classes, follow_views
@@ -123,7 +123,8 @@ class SiteFolder:
     def spare_classifiers(self) -> list[str]:
         """Homes in the site's folder that no view uses."""
         used, folders = set(self.setup().homes.values()), (file.parent for file in self.path.glob(f"*/{POINTER_FILE}"))
-        return sorted(own.name for own in folders if own.resolve() not in used and self._is_plain_folder(own.name))
+        spare = (own.name for own in folders if own.resolve() not in used and self._is_plain_folder(own.name))
+        return sorted(spare, key=name_order)
 
     def set_setting(self, key: str, value: Any) -> None:
         """None removes it. The owner's comments and other keys stay."""

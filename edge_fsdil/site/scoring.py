@@ -14,7 +14,7 @@ import numpy as np
 from edge_fsdil.cameras.pictures import Color, Crop, Cut, Enclosed
 from edge_fsdil.classifier.classifier import ClassifierStore, answer
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.core.names import quoted
+from edge_fsdil.core.names import name_order, quoted
 from edge_fsdil.learning.advice import advice_for
 from edge_fsdil.learning.framing import Framing
 from edge_fsdil.learning.report import Answered, Score
@@ -81,7 +81,7 @@ def score_table(
     places = {name: place for place, name in enumerate(setup.views)}
 
     def crops(own: list[tuple[LabelledView, str]], cut: Cut) -> Iterator[_ToScore]:
-        labels = dict(sorted(own, key=lambda row: (row[0].file.name, places[row[0].view.name])))
+        labels = dict(sorted(own, key=lambda row: (name_order(row[0].file.name), places[row[0].view.name])))
         for each, frame in with_frames(setup, labels):
             view = each.view
             yield _ToScore(

@@ -120,12 +120,17 @@ def start_home(order: dict[str, Any], send: Send) -> None:
 
 
 def report_downloads(send: Send) -> None:
-    """For the rest of this process. Whichever library asks for the weights, huggingface_hub's bar counts the bytes."""
+    """For the rest of this process. Whichever library asks for the weights, huggingface_hub's bars count the bytes.
+
+    Under Xet there are two, of what has arrived and of what is written, and the one that is ahead counts.
+    """
+    reported = 0  # megabytes
 
     def update(bar: Any, count: int = 1) -> None:
-        before = getattr(bar, "bytes_done", bar.n)
-        bar.bytes_done = done = before + count
-        if done >> 20 != before >> 20 and bar.total:  # once a megabyte
+        nonlocal reported
+        bar.bytes_done = done = getattr(bar, "bytes_done", bar.n) + count
+        if done >> 20 > reported and bar.total:
+            reported = done >> 20
             send((_DOWNLOADING, min(done, bar.total), bar.total))
 
     importlib.import_module("huggingface_hub.utils").tqdm.update = update
