@@ -13,13 +13,19 @@ homeassistant_api: true # for its cameras
 services: [mqtt:want]
 video: true # for a USB camera
 
+# A core dump or swap would put frames on the disk. With no limit, the app locks its memory.
 ulimits:
-  core: 0 # a core dump would put frames on the disk
+  core: 0
+  memlock: -1
 timeout: 30
-backup: cold # the history and a lesson in progress cannot be copied while they are written
-backup_exclude: [.cache] # engines and downloads
 
-# Each is the setting of that name, apart from the last.
+# It goes on running. Only the history is written in place, so that gets a whole copy first.
+backup_pre: python3 /opt/edge-fsdil/docker/home_assistant_app.py before-backup
+backup_post: python3 /opt/edge-fsdil/docker/home_assistant_app.py after-backup
+# What comes back by itself, and what may vanish while it is packed.
+backup_exclude: [.cache, .local/share/edge-fsdil/backbones, .partial-*, events.sqlite-journal]
+
+# Each is the setting of that name.
 options:
   name: edge-fsdil
   mqtt_teach: false
@@ -34,4 +40,3 @@ schema:
   history_days: float(0,3650)?
   unsure_frames: int(0,500)?
   token: password?
-  forget_certificates: bool?

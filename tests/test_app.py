@@ -3,7 +3,12 @@
 import json
 import os
 import re
-from contextlib import closing
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -12,9 +17,11 @@ from playwright.sync_api import expect
 
 from camera import Lines, wait_for
 from edge_fsdil.core.release import release
+from edge_fsdil.outputs.history import EventLog
 from edge_fsdil.site.config import Config
 from hubs import ROOT, Supervisor
-from services import Mosquitto, Running, Subscriber
+from recorded import history
+from services import Api, Mosquitto, Running, Subscriber
 
 pytest_plugins = ["browsing"]
 
@@ -44,7 +51,7 @@ def test_the_apps_files_agree_with_the_package():
     app = yaml.safe_load((ROOT / "config.yaml").read_text())
     assert app["version"] == release()
     assert f"EDGE_FSDIL_PORT={app['ingress_port']}\n" in (ROOT / "Dockerfile").read_text()
-    assert app["schema"].keys() - set(Config.__struct_fields__) == {"forget_certificates"}
+    assert app["schema"].keys() - set(Config.__struct_fields__) == set()
     assert all(f"`{option}`" in (ROOT / "DOCS.md").read_text() for option in app["schema"])
 
 
@@ -85,22 +92,70 @@ def test_the_page_works_in_home_assistants_frame(inside, supervisor, owner, star
     assert all(re.match(rf"blob:|{supervisor.url}(/panel$|{supervisor.PREFIX}/)", url) for url in owner.requests)
 
 
-def test_the_app_finds_a_broker_that_comes_later_and_stops_when_told(supervisor, spawn, home, tmp_path):
-    (site := tmp_path / "site").mkdir()
-    write_site(home.rename(site / "gate"))
-    (tmp_path / "options.json").write_text(json.dumps({"name": "lot", "mqtt_teach": False, "history_days": 2.0}))
+@contextmanager
+def running_app(supervisor, spawn, data, **options):
+    (data / "options.json").write_text(json.dumps({"name": "lot", "mqtt_teach": False, **options}))
     script = "import sys; sys.path[0] = sys.argv[1]; import home_assistant_app as a; a.ASKING_SECONDS = 0.1; a.main()"
-    app = spawn(ROOT / "docker", python=("-c", script), env=os.environ | supervisor.app_environment(tmp_path))
-    log = Lines(app.stderr)
+    app = spawn(ROOT / "docker", python=("-c", script), env=os.environ | supervisor.app_environment(data))
     try:
-        log.wait(lambda line: "names no MQTT broker" in line)
-        with Mosquitto(tmp_path) as broker, Subscriber(broker) as heard:
-            supervisor.broker = {"host": "127.0.0.1", "port": broker.port, "username": "a@b", "password": "s3cret"}
-            heard.wait_until("edge-fsdil/lot/views/gate/state", label="red")
-            app.terminate()
-            assert app.wait(30) == 0
-            heard.wait_until("edge-fsdil/lot/availability", b"offline")
-            assert "s3cret" not in f"{log.items}{heard.latest}"
+        yield app, Lines(app.stderr)
     finally:
         app.terminate()  # a kill would leave its child running
-        app.wait(30)
+        app.wait(60)
+
+
+def test_the_app_finds_a_later_broker_and_a_new_password_and_drops_no_shot(supervisor, spawn, home, tmp_path):
+    def broker_with(password):
+        passwords = tmp_path / "passwords"
+        subprocess.run(["mosquitto_passwd", "-c", "-b", passwords, "a@b", password], check=True)
+        supervisor.broker = {"host": "127.0.0.1", "port": broker.port, "username": "a@b", "password": password}
+        return lambda client: client.username_pw_set("a@b", password)
+
+    (site := tmp_path / "site").mkdir()
+    write_site(home.rename(site / "gate"))
+    broker, page = Mosquitto(tmp_path, f"password_file {tmp_path / 'passwords'}"), Api(supervisor.app_port, "sesame")
+    with running_app(supervisor, spawn, tmp_path, history_days=2.0, token="sesame") as (app, log):
+        log.wait(lambda line: "names no MQTT broker" in line)
+        log.wait(lambda line: "The page is at" in line)
+        page.wait_until(label="red")
+        page.post("shots", label="red", count=1)
+        login = broker_with("s3cret")
+        with broker, Subscriber(broker, login) as heard:
+            log.wait(lambda line: "once no shot or lesson waits" in line)
+            time.sleep(1)
+            assert len(page.get("shots")) == 1
+            page.http.delete("/api/shots").raise_for_status()
+            heard.wait_until("edge-fsdil/lot/views/gate/state", label="red")
+        login = broker_with("s3cret-2")
+        with broker, Subscriber(broker, login) as heard:
+            heard.wait_until("edge-fsdil/lot/views/gate/state", label="red")
+            app.terminate()
+            assert app.wait(60) == 0
+            heard.wait_until("edge-fsdil/lot/availability", b"offline")
+        assert "s3cret" not in f"{log.items}{heard.latest}"
+
+
+def test_a_backup_holds_the_site_alone_and_a_history_that_was_torn_meanwhile_comes_back(supervisor, spawn, tmp_path):
+    def hook(name):
+        _, script, step = app[name].split()
+        program = [sys.executable, ROOT / Path(script).relative_to("/opt/edge-fsdil"), step]
+        subprocess.run(program, env=os.environ | {"HOME": str(data)}, check=True)
+
+    def excluded(folder, names):  # as supervisor/addons/addon.py does
+        return [name for name in names if any(map(Path(folder, name).match, app["backup_exclude"]))]
+
+    app, data, now = yaml.safe_load((ROOT / "config.yaml").read_text()), tmp_path / "data", time.time()
+    kept = {"site/site.toml", "site/backbones/active.json", ".local/share/edge-fsdil/cameras/nvr-8971"}
+    for name in kept | {".cache/edge-fsdil/engines/a", ".local/share/edge-fsdil/backbones/a", "site/.partial-a"}:
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        (data / name).write_text("# a file\n")
+    expected = history(data / "site", [("gate", "open", now - 60, now - 30)]).events()
+    hook("backup_pre")
+    restored = shutil.copytree(data, tmp_path / "restored", ignore=excluded)
+    hook("backup_post")
+    found = {str(path.relative_to(restored)) for path in restored.rglob("*") if path.is_file()}
+    assert found == kept | {"site/events.sqlite", "site/events.backup"} and not (data / "site/events.backup").exists()
+    (restored / "site/events.sqlite").write_bytes(b"torn" * 2_000)
+    with running_app(supervisor, spawn, restored) as (_, log):
+        log.wait(lambda line: "The page is at" in line)
+    assert EventLog(restored / "site").events() == expected and app.get("backup", "hot") == "hot"

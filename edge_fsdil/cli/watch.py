@@ -4,12 +4,14 @@ import json
 import logging
 import re
 import secrets
+import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from threading import Thread
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -232,6 +234,7 @@ def serve(
         tell(json.dumps(state.as_json()) if where.as_json else f"{time.strftime('%F %T')}  {_meter_line(state)}")
 
     with queued_output() as tell, suppress(KeyboardInterrupt), open_service(site) as (service, listening):
+        signal.signal(signal.SIGUSR1, lambda *_: Thread(target=service.stop_when_idle, daemon=True).start())
         service.table.on_row.append(print_news)
         service.outputs.meters.on_news.append(print_meter)
         lines = [f"The page is at {listening.address()}", *listening.certificate_lines(site.path)]

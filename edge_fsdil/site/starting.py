@@ -82,12 +82,15 @@ class Starter:
         refuse_reserved(*(classes := clean_class_names(classes)))
         order = dict(vars(self._table.site.engine), home=home, classes=classes, backbone=offer.name, image_size=size)
         with self._lock:
-            if self.latest and self.latest.status == "running":
+            if self.latest and self.is_running():
                 raise ConflictError(f"{self.latest.classifier!r} is being started.", "Wait for that to end.")
             self._child = Child(f"{__name__}:start_home", order, "Starting the classifier")
             self.latest = first = StartStatus(classifier, classes)
         threading.Thread(target=self._follow, args=(self._child, first, offer), name="starting", daemon=True).start()
         return first
+
+    def is_running(self) -> bool:
+        return bool(self.latest and self.latest.status == "running")
 
     def close(self) -> None:
         self._is_stopped = True

@@ -34,6 +34,7 @@ IMAGE_BODY = {
     "requestBody": {"required": True, "content": {"image/*": {"schema": {"type": "string", "format": "binary"}}}}
 }
 _IDLE_FRAME_SECONDS = 10.0  # whoever opens a camera's picture asks for one, at most this often
+_IDLE_POLL_SECONDS = 0.2
 _MOST_NEWS = 2_000  # of all views together
 
 Result = TypeVar("Result")
@@ -66,6 +67,12 @@ class Service:
             self.outputs.is_stopping = True
             for view in self.table.setup.views.values():
                 self.table.record(self.table.unavailable(view))
+
+    def stop_when_idle(self) -> None:
+        """Shots are only in memory, so a restart that can wait does."""
+        while not self.loop.is_stopped and (self.held.shots or self.job.is_running() or self.starter.is_running()):
+            time.sleep(_IDLE_POLL_SECONDS)
+        self.loop.stop()
 
     def row(self, view: str) -> Row:
         return (rows := self.table.rows)[choose_name(view, rows, "view")]
