@@ -52,11 +52,14 @@ class Mock:
             do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
             def send(self, status, body, headers=()):
+                body = body if isinstance(body, bytes) else json.dumps(body).encode()
                 self.send_response_only(status)
+                if body:
+                    self.send_header("Content-Length", len(body))
                 for name, value in dict(headers).items():
                     self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+                self.wfile.write(body)
 
             def log_message(self, *arguments):
                 pass
@@ -80,6 +83,7 @@ class Frigate(Mock):
         super().__init__(**options)
         self.login, self.sessions, self.logins, self.hidden = login, set(), 0, set()
         self.cameras = {"yard": "red", "back-door": "green"}  # a colour; "preview" or "drawing" once it is lost
+        self.off = {}  # the last picture of each camera that is turned off, which goes on being sent
         self.recordings = {}  # a colour, by Unix second
         self.source = f"frigate://127.0.0.1:{self.port}"
 
@@ -93,7 +97,9 @@ class Frigate(Mock):
         if self.login and (request.headers["authorization"] or "").removeprefix("Bearer ") not in self.sessions:
             return 401, b"<html>401 Authorization Required</html>", {"Location": "/login"}
         if path == "/api/config":
-            return 200, {"cameras": {name: {"name": name, "friendly_name": None} for name in self.cameras}}
+            return 200, {
+                "cameras": {name: {"friendly_name": None, "enabled": name not in self.off} for name in self.cameras}
+            }
         if path == "/api/stats":  # they lag, so a camera with a preview still has its rate
             return 200, {
                 "cameras": {name: {"camera_fps": 5.0 * (own != "drawing")} for name, own in self.cameras.items()}
@@ -101,6 +107,8 @@ class Frigate(Mock):
         name, when = re.fullmatch(r"/api/([^/]+)/(?:latest|recordings/([\d.]+)/snapshot)\.jpg", path).groups()
         if name in self.hidden:
             return 403, {"detail": "Access denied"}
+        if when is None and name in self.off:
+            return 200, self.off[name]
         shown = self.cameras.get(name) if when is None or name not in self.cameras else self.recordings.get(float(when))
         if shown is None:
             return 404, {"success": False}

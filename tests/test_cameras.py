@@ -193,19 +193,36 @@ csi.wait_until_open(), csi.close(), print(json.dumps(asked[0]))
     assert "GST_ARGUS" in ran.stderr
 
 
-def test_the_cameras_of_a_device_are_listed_once_each(tmp_path, monkeypatch):
-    nodes = {0: ("vi-output, imx219 9-0010", 0), 2: ("Webcam C270", 0), 3: ("Webcam C270", 1), 10: ("Lepton", 0)}
-    for number, (name, index) in nodes.items():
+def test_the_cameras_of_a_device_are_listed_once_each_and_no_codec(tmp_path, monkeypatch):
+    nodes = {0: ("vi-output, imx219 9-0010", 0x4200001), 2: ("Webcam C270", 0x4200001), 3: ("Webcam C270", 0x4A00000)}
+    nodes |= {4: ("unicam-image", 0x25200001), 5: ("Forbidden", None), 6: ("rpi-hevc-dec", None)}
+    nodes |= {
+        10: ("Lepton", 0x4200001),
+        11: ("bcm2835-codec-encode", 0x4204000),
+        13: ("bcm2835-isp-output0", 0x4200002),
+    }
+    for folder in ("dev", "by-id"):
+        (tmp_path / folder).mkdir()
+    for number, (name, _) in nodes.items():
         (folder := tmp_path / f"video{number}").mkdir()
         (folder / "name").write_text(f"{name}\n")
-        (folder / "index").write_text(f"{index}\n")
-    (tmp_path / "by-id").mkdir()
+        (tmp_path / f"dev/video{number}").write_text(str(number))
+
+    def ioctl(device, request, buffer):
+        if (able := nodes[int(device.read())][1]) is None:
+            raise PermissionError
+        return buffer[:88] + able.to_bytes(4, sys.byteorder) + buffer[92:]
+
     (tmp_path / "by-id/usb-C270").symlink_to("../video2")
+    (tmp_path / "by-id/usb-index0").symlink_to("../video5")
+    monkeypatch.setattr(devices.fcntl, "ioctl", ioctl)
+    monkeypatch.setattr(devices, "_NODES", tmp_path / "dev")
     monkeypatch.setattr(devices, "_VIDEO_DEVICES", tmp_path)
     monkeypatch.setattr(devices, "_STABLE_NAMES", tmp_path / "by-id")
     assert devices.find_cameras() == [
         ("csi://0", "imx219 9-0010"),
         (str(tmp_path / "by-id/usb-C270"), "Webcam C270"),
+        (str(tmp_path / "by-id/usb-index0"), "Forbidden"),
         ("/dev/video10", "Lepton"),
     ]
 

@@ -81,6 +81,14 @@ def test_frigates_stand_in_for_a_lost_camera_is_no_frame(lost):
         assert "are 'yard', 'back-door'" in trouble_of(f"{frigate.source}/garden")
 
 
+def test_a_camera_that_is_turned_off_in_frigate_is_lost_though_its_last_picture_stays():
+    with Frigate() as frigate, open_camera(f"{frigate.source}/yard", fps=20, timeout=0.3) as camera:
+        frigate.off["yard"] = jpeg("red")
+        wait_for(lambda: "has 'yard' turned off" in str(camera.trouble))
+        frigate.cameras["yard"], frigate.off = "blue", {}
+        assert color_of(wait_for(lambda: camera.latest)) == "blue"
+
+
 def test_frigates_login_is_kept_renewed_and_never_sent_in_the_clear_after_https(tmp_path):
     with Frigate(LOGIN.values(), certificate=self_signed(tmp_path)) as frigate:
         source = f"{frigate.source}/yard"

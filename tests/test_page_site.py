@@ -6,7 +6,7 @@ import pytest
 import tomlkit
 from playwright.sync_api import expect
 
-from camera import MjpegCamera, wait_for
+from camera import MjpegCamera, self_signed, wait_for
 from edge_fsdil import Classifier
 from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.site import meters, starting
@@ -101,6 +101,27 @@ def test_normal_alone_on_a_camera_of_home_assistant_and_one_of_frigate(owner, st
         owner.look("recordings")
         owner.press("Add 1 to the lesson")
         assert wait_for(lambda: served.get("shots"))[0]["time"] == then
+
+
+def test_frigates_new_certificate_is_explained_and_accepted_in_one_tap(owner, start, tmp_path, quick_home):
+    def frigate(name, port=None):
+        (tmp_path / name).mkdir()
+        return Frigate(("me", "s3cret"), port=port, certificate=self_signed(tmp_path / name))
+
+    with frigate("old") as old:
+        login = {"user": "me", "password": "s3cret"}
+        served = start(write_site(tmp_path / "site", f"{old.source}/yard", quick_home, login))
+        served.wait_until(available=True)
+    owner.open(served)
+    with frigate("new", old.port) as new:
+        owner.sees("Frigate makes a new one with each update", "#banners")
+        owner.look("certificate")
+        assert served.http.put("/api/cameras/certificate", json={"fingerprint": "00:11"}).status_code == 400
+        assert not new.requests
+        owner.press("Accept it")
+        wait_for(lambda: new.logins)
+        served.wait_until(available=True)
+        owner.sees_no("another certificate")
 
 
 def test_suspects_the_report_options_and_totals(owner, start, tmp_path, quick_home):

@@ -1,8 +1,10 @@
 """What OpenCV reads: USB and CSI cameras, and RTSP through a Jetson's hardware decoder."""
 
+import fcntl
 import functools
 import logging
 import os
+import struct
 import sys
 import time
 from collections.abc import Iterator
@@ -18,10 +20,14 @@ from edge_fsdil.cameras.frame import LEAST_READ_SECONDS, OPEN_SECONDS, Pace, Rea
 from edge_fsdil.cameras.pixels import ArrayPixels, has_gstreamer, opencv, to_8_bits
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.names import name_order
 from edge_fsdil.core.release import major_minor
 
 _VIDEO_DEVICES = Path("/sys/class/video4linux")
 _STABLE_NAMES = Path("/dev/v4l/by-id")
+_NODES = Path("/dev")
+_VIDIOC_QUERYCAP, _CAPABILITY = 0x80685600, struct.Struct("88x I 12x")  # its device_caps, as in linux/videodev2.h
+_CAPTURES, _NEEDS_MEDIA_CONTROLLER = 0x1001, 0x20000000
 _LIBRARIES = Path("/usr/lib")
 _CSI_SIZE, _CSI_RATE = (1920, 1080), 30
 # OpenCV takes the padded pixels that the converter gives, so that no frame passes through the CPU until it is wanted.
@@ -40,20 +46,32 @@ class FoundCamera(NamedTuple):
 
 
 def find_cameras() -> list[FoundCamera]:
-    """The USB and CSI cameras of this device. None of them is opened."""
+    """The USB and CSI cameras of this device. None of them is started, so one that is in use is not disturbed."""
     stable = {link.resolve().name: str(link) for link in _STABLE_NAMES.glob("*")}
     found: list[FoundCamera] = []
-    for device in sorted(_VIDEO_DEVICES.glob("video*"), key=lambda path: (len(path.name), path.name)):
+    for device in sorted(_VIDEO_DEVICES.glob("video*"), key=lambda path: name_order(path.name)):
         try:
-            name, index = ((device / fact).read_text(errors="replace").strip() for fact in ("name", "index"))
+            name = (device / "name").read_text(errors="replace").strip()
         except OSError:  # just unplugged
             continue
         if name.startswith("vi-output"):  # a Jetson's raw sensor, which only Argus makes a picture of
             sensors = sum(camera.source.startswith("csi") for camera in found)
             found.append(FoundCamera(f"csi://{sensors}", name.removeprefix("vi-output").strip(", ")))
-        elif index == "0":  # a camera's other nodes carry metadata
+        elif _gives_pictures(_NODES / device.name):
             found.append(FoundCamera(stable.get(device.name, f"/dev/{device.name}"), name))
     return found
+
+
+def _gives_pictures(node: Path) -> bool:
+    """Other nodes are a camera's metadata, a codec, or a raw sensor that only libcamera can set up."""
+    try:
+        with node.open("rb", buffering=0) as device:
+            (able,) = _CAPABILITY.unpack(fcntl.ioctl(device, _VIDIOC_QUERYCAP, bytes(_CAPABILITY.size)))
+    except PermissionError:  # it is offered, since trying it tells how to get the permission
+        return node.name in {link.resolve().name for link in _STABLE_NAMES.glob("*-index0")}
+    except OSError:
+        return False
+    return bool(able & _CAPTURES) and not able & _NEEDS_MEDIA_CONTROLLER
 
 
 def read_device(settings: CameraSettings, pace: Pace) -> Reader:

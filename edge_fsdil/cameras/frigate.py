@@ -28,6 +28,7 @@ class _FrigateEntry(msgspec.Struct):
     """A camera, in its settings or in its statistics."""
 
     friendly_name: str | None = None
+    enabled: bool = True
     camera_fps: float | None = None
 
 
@@ -46,6 +47,8 @@ class FrigateCamera(ServedCamera):
         self._port = url.port or (_LOGIN_PORT if self._login or self.token else _OPEN_PORT)
         self._place = url.copy_with(port=self._port).netloc.decode()
         self.server, self._stats_due = f"Frigate at {self._place}", -math.inf
+        self._size: str | None = None  # of the last picture
+        self._is_off, self._settings_due = False, -math.inf
 
     @contextmanager
     def connect(self) -> Iterator[httpx.Client]:
@@ -64,9 +67,11 @@ class FrigateCamera(ServedCamera):
                 raise self._missing(client, self._camera)
             if not response.is_success:
                 raise self._failed(response.status_code)
-            if "x-frigate-offline" not in response.headers:
+            if not self._is_turned_off(client, response) and "x-frigate-offline" not in response.headers:
                 return response
             response.close()
+            if self._is_off:
+                raise self.unreachable(f"has {self._camera!r} turned off", "Turn it on there.")
         raise self.unreachable(f"gets no frames from {self._camera!r}", "Check the camera, and that Frigate has it on.")
 
     def past_frame(self, past: "PastFrame") -> Frame:
@@ -90,12 +95,20 @@ class FrigateCamera(ServedCamera):
                 raise self.unreachable(f"does not show {self._camera!r} to this user", "Add it to the user's role.")
         return response
 
-    def _lost_cameras(self, client: httpx.Client) -> set[str]:
+    def _is_turned_off(self, client: httpx.Client, picture: httpx.Response) -> bool:
+        """Only Frigate's settings tell. They are large, so they are asked for when the picture seems to repeat."""
+        before, self._size = self._size, picture.headers.get("content-length")
+        if (self._is_off or before in (None, self._size)) and time.monotonic() >= self._settings_due:
+            self._is_off = self._camera in self._lost_cameras(client, "config")
+            self._settings_due = time.monotonic() + _STATS_SECONDS
+        return self._is_off
+
+    def _lost_cameras(self, client: httpx.Client, source: str = "stats") -> set[str]:
         try:
-            cameras = self._json(client, "stats", _FrigateCameras).cameras
+            cameras = self._json(client, source, _FrigateCameras).cameras
         except AnswerError:  # a proxy may pass on the pictures alone
             return set()
-        return {name for name, stats in cameras.items() if stats.camera_fps == 0}
+        return {name for name, entry in cameras.items() if entry.camera_fps == 0 or not entry.enabled}
 
     def _ask(self, client: httpx.Client, path: str) -> httpx.Response:
         response = self._get(client, path)
@@ -134,6 +147,7 @@ class FrigateCamera(ServedCamera):
 
     def _list(self, client: httpx.Client) -> list[ListedCamera]:
         cameras, lost = self._json(client, "config", _FrigateCameras).cameras, self._lost_cameras(client)
+        lost |= {name for name, entry in cameras.items() if not entry.enabled}
         return [
             ListedCamera(entry.friendly_name or name, f"frigate://{self._place}/{name}", name not in lost)
             for name, entry in cameras.items()

@@ -10,16 +10,26 @@ from urllib.parse import quote
 from edge_fsdil.cameras.frame import OPEN_SECONDS
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import make_private_folder, write_atomically
-from edge_fsdil.core.paths import backbones_path
+from edge_fsdil.core.paths import pins_path
+
+_refused: dict[tuple[str, int], str] = {}  # the fingerprint of each changed certificate, by host and port
 
 
-def fingerprint(certificate: bytes) -> str:
-    """As a browser shows it."""
-    return hashlib.sha256(certificate).digest().hex(":").upper()
+def changed_certificates() -> list[dict[str, str | int]]:
+    """Those that this process has refused, and that its owner may accept."""
+    return [{"host": host, "port": port, "fingerprint": shown} for (host, port), shown in _refused.copy().items()]
+
+
+def accept_certificate(fingerprint: str) -> None:
+    """By its fingerprint, so that another one that was shown since is not accepted in its place."""
+    if not (places := [place for place, shown in _refused.copy().items() if shown == fingerprint]):
+        raise EdgeFsdilError("No camera is showing a new certificate with that fingerprint.", "Reload the page.")
+    for place in places:
+        _pin(*place, fingerprint)
 
 
 def pin_path(host: str, port: int) -> Path:
-    return backbones_path().with_name("cameras") / f"{quote(host, safe='')}-{port}"
+    return pins_path() / f"{quote(host, safe='')}-{port}"
 
 
 def pinning_context() -> ssl.SSLContext:
@@ -43,17 +53,25 @@ class _PinnedSocket(ssl.SSLSocket):
         host, port = self.server_hostname or "", self.getpeername()[1]
         super().do_handshake(block)
         certificate = self.getpeercert(binary_form=True) or b""
-        shown, pin = fingerprint(certificate), pin_path(host, port)
+        shown, pin = hashlib.sha256(certificate).digest().hex(":").upper(), pin_path(host, port)  # as browsers do
         if pin.exists() and pin.read_text().strip() == shown:
-            return
-        if pin.exists() and not _is_vouched_for(certificate, host, port):
+            _refused.pop((host, port), None)
+        elif not pin.exists() or _is_vouched_for(certificate, host, port):
+            _pin(host, port, shown)
+        else:
+            _refused[host, port] = shown
             raise EdgeFsdilError(
                 f"The camera at {host}, port {port}, shows another certificate than before, so nothing was sent to it. "
                 f"The new one's SHA-256 fingerprint is {shown}.",
-                f"If the camera was reset or replaced, accept it by deleting {pin}. If not, someone may pose as it.",
+                f"If it was updated, reset or replaced, accept that at the top of the page, or by deleting {pin}. "
+                "If not, someone may pose as it.",
             )
-        make_private_folder(pin.parent)
-        write_atomically(pin, shown.encode())
+
+
+def _pin(host: str, port: int, fingerprint: str) -> None:
+    make_private_folder(pins_path())
+    write_atomically(pin_path(host, port), fingerprint.encode())
+    _refused.pop((host, port), None)
 
 
 def _is_vouched_for(certificate: bytes, host: str, port: int) -> bool:

@@ -11,6 +11,7 @@ from edge_fsdil.cameras.address import CameraAddress, CameraSettings
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.devices import find_cameras
 from edge_fsdil.cameras.frame import Frame
+from edge_fsdil.cameras.pinning import accept_certificate
 from edge_fsdil.core.limits import MAX_IMAGE_SIZE, MAX_VIEWS
 from edge_fsdil.core.names import find_name
 from edge_fsdil.site import lesson_job
@@ -54,6 +55,10 @@ class CameraChanges(JsonBody):
 class NewCamera(CameraChanges):
     name: str
     source: str
+
+
+class CertificateBody(JsonBody):
+    fingerprint: str
 
 
 class NewView(JsonBody):
@@ -126,6 +131,12 @@ def test_camera(service: Running, body: CameraChanges, camera: str | None = None
     with closing(Camera(settings)) as opened:
         opened.wait_until_open()
         return jpeg((opened.latest or opened.fresh_frame()).image(), _TEST_PICTURE_SIZE)
+
+
+@routes.put("/cameras/certificate", status_code=204)
+def accept_changed_certificate(body: CertificateBody) -> None:
+    """One of `about.certificates` in /api/site. The camera's login is then sent to whoever shows it."""
+    accept_certificate(body.fingerprint)
 
 
 @routes.post("/cameras", status_code=201)

@@ -14,6 +14,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from edge_fsdil.cameras.address import CameraSettings
+from edge_fsdil.cameras.pinning import changed_certificates
 from edge_fsdil.cameras.region import within
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -79,9 +80,14 @@ def overview(service: Running) -> Overview:
                     if version.found_region and view.classifier == name
                 },
             }
-    problem, fleet = site.problem and str(site.problem), service.outputs.fleet
     return {
-        "about": {"is_site": not setup.is_lone, "problem": problem, "fleet": fleet, "spare_classifiers": spare},
+        "about": {
+            "is_site": not setup.is_lone,
+            "problem": site.problem and str(site.problem),
+            "fleet": service.outputs.fleet,
+            "spare_classifiers": spare,
+            "certificates": changed_certificates(),
+        },
         "cameras": {name: _camera(service, name, settings) for name, settings in setup.cameras.items()},
         "views": views,
         "classifiers": classifiers,

@@ -3,7 +3,7 @@
 import { StartForm } from "./classifier.js";
 import { Button, Card, Field, Form, PAGE_FAILED, Sheets, Toasts, closeSheets, html, notice, problemNotice, quiet, toastProblem } from "./controls.js";
 import { useEffect, useErrorBoundary, useLayoutEffect, useState } from "./controls.js";
-import { LOGIN_ENDED, names, redraw, remembered, site, stayConnected, tryCode, tryToken } from "./device.js";
+import { LOGIN_ENDED, names, redraw, remembered, send, site, stayConnected, tryCode, tryToken } from "./device.js";
 import { HistoryScreen, useRemovedViews } from "./history.js";
 import { RegionEditor, RegionsScreen } from "./regions.js";
 import { CameraForm, ClassifierScreen, SetupScreen, changeCamera } from "./setup.js";
@@ -72,12 +72,18 @@ function useLostShots() {
   return lost;
 }
 
+const changedCertificate = ({ host, port, fingerprint }) => notice(
+  [`${host}:${port} shows another certificate, so nothing is sent to it. Frigate makes a new one with each update, and a camera when it is reset. If neither happened, someone may pose as it.`,
+    html`<small>SHA-256: ${fingerprint}</small>`],
+  html`<${Button} class="small" action=${() => send("PUT", "cameras/certificate", {}, { fingerprint })}>Accept it<//>`);
+
 function Banners() {
   const [[seen, setSeen], { notices, lesson }] = [remembered("seen notices", []), site.work];
   const all = [...notices, lesson.lost && { id: lesson.error, text: lesson.error }, useLostShots()];
   const dismiss = (id) => html`<button class="icon" aria-label="Dismiss" onClick=${() => setSeen([...seen, id])}>×</button>`;
   return html`<div id="banners">
     ${site.about.problem && notice(`${site.about.problem} The last good settings stay in use.`)}
+    ${site.about.certificates.map(changedCertificate)}
     ${all.map((one) => one && !seen.includes(one.id) && notice(one.text, dismiss(one.id)))}
   </div>`;
 }

@@ -23,7 +23,7 @@ export const pickFromFrigate = () => sheet("A camera of Frigate", ({ close }) =>
   const list = async () => setCameras(await listed({ source: `frigate://${address.trim().replace(/^\w+:\/\//, "").split("/")[0]}`, ...login }));
   return html`<${Form} action=${list}>
     <${Field} label="Frigate's address" ...${bound("address")} required autofocus inputmode="url" placeholder="192.168.1.10:5000"
-      hint="Port 5000 needs no login. Port 8971 does." />
+      hint="Port 5000 needs no login, and 8971 does. Between two apps of Home Assistant, it is ccab4aaf-frigate:5000." />
     <div class="pair"><${Field} label="User" ...${bound("user")} /><${Field} label="Password" ...${bound("password")} type="password" autocomplete="new-password" /></div>
     ${cameraButtons("Tap one:", cameras, (one) => close({ ...one, ...login })) || html`
       ${quiet(cameras && "It shows no camera to this user.")}<div class="buttons"><button class="main">List its cameras</button></div>`}
