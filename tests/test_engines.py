@@ -17,6 +17,7 @@ from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.selection import select
+from edge_fsdil.engines.table import ENGINES
 from edge_fsdil.model.loading import load_weights, obtain_backbone
 from edge_fsdil.model.weights import has_weights, weights_path
 
@@ -78,3 +79,22 @@ def test_weights_that_cannot_be_had_are_tried_for_once_and_get_advice_that_fits(
         select(gone, "inference", load_device_config("cpu"))
     assert len({id(record) for record in notices.records if "done once" in record.getMessage()}) == 1
     assert "--with-backbone" in raised.value.next_step and "--backbone:" not in str(raised.value)
+
+
+@pytest.mark.skipif(not ENGINES["openvino"].precisions, reason="OpenVINO runs on x86-64")
+def test_a_signal_after_engines_have_come_and_gone_is_no_crash(tiny_dino):
+    """OpenVINO gives the thread a stack for signals, which goes with the Core that made it."""
+    program = """
+import gc, signal, sys
+from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.selection import select
+from edge_fsdil.model.weights import find_backbone
+engines = [select(find_backbone(sys.argv[1]), "inference", load_device_config("cpu"), "openvino") for _ in range(2)]
+while engines:
+    del engines[0]
+    gc.collect()
+signal.signal(signal.SIGTERM, lambda *_: print("heard"))
+signal.raise_signal(signal.SIGTERM)
+"""
+    select(obtain_backbone(tiny_dino), "inference", load_device_config("cpu"), "openvino")
+    assert subprocess.check_output([sys.executable, "-c", program, tiny_dino], text=True) == "heard\n"
