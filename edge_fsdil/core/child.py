@@ -35,6 +35,10 @@ class KilledError(EdgeFsdilError):
     """The child was ended from outside, so the same work may succeed another time."""
 
 
+class OutOfMemoryError(KilledError):
+    """By SIGKILL, of which that is the usual cause."""
+
+
 class CrashedError(EdgeFsdilError):
     """The child died by itself, with no exception to report."""
 
@@ -98,7 +102,7 @@ class Child:
     def _death(self) -> EdgeFsdilError:
         code = self._process.returncode
         if code == -signal.SIGKILL:
-            return KilledError(
+            return OutOfMemoryError(
                 f"{self._what} was killed (SIGKILL).",
                 "The system does that when memory runs out, which `dmesg` would show. Try again.",
             )

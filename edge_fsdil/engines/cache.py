@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from edge_fsdil.core.child import Child, CrashedError
+from edge_fsdil.core.child import Child, CrashedError, OutOfMemoryError
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import locked, writing
 from edge_fsdil.core.paths import engines_path
@@ -145,5 +145,5 @@ def _built_and_checked(recipe: Recipe, scratch: Path) -> Verdict:
     child = Child("edge_fsdil.engines.build:build_in_child", (recipe, scratch), "The build", scratch)
     try:
         return child.result(Verdict)
-    except CrashedError as error:
+    except (CrashedError, OutOfMemoryError) as error:
         return Verdict.of_error(error)

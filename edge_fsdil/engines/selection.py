@@ -9,7 +9,7 @@ from edge_fsdil.engines import hardware
 from edge_fsdil.engines.cache import Verdict, folder_of, verdict_for
 from edge_fsdil.engines.device_config import DeviceConfig
 from edge_fsdil.engines.interface import REFERENCE, Choice, Purpose, Recipe
-from edge_fsdil.engines.table import CHOICES, ENGINES, beyond_int8, open_engines
+from edge_fsdil.engines.table import CHOICES, ENGINES, beyond_int8, open_engines, tier
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.weights import weights_path
 
@@ -62,7 +62,7 @@ def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", pre
             "bf16 is torch's, and openvino has only int8.",
         )
     if purpose == "learning":
-        chosen.sort(key=lambda choice: (choice.device == "cpu", ENGINES[choice.engine].learning_rank))
+        chosen.sort(key=lambda choice: (tier(choice), ENGINES[choice.engine].learning_rank))
     return chosen
 
 

@@ -26,7 +26,7 @@ class EngineRow:
     build: str | None  # (recipe, weights, folder)
     reader: str  # (recipe, folder, graph) -> Reader
     learner: str = ""  # (recipe, folder, tower) -> Learner; nothing learns in INT8
-    learning_rank: int = 0  # on one device, the lowest learns; for inference, the rows' own order decides
+    learning_rank: int = 0  # in one tier, the lowest learns; for inference, the rows' own order decides
     is_quick_here: Callable[[], bool] = lambda: True  # if not, `auto` passes it over
 
 
@@ -79,12 +79,21 @@ ENGINES = {
     ),
 }
 
+
+def tier(choice: Choice) -> int:
+    """A GPU's tensor cores in any engine, then its FP32, and then the CPU."""
+    return 2 if choice.device == "cpu" else int(choice.precision == "fp32")
+
+
 # Best first, for one frame at a time.
-CHOICES = tuple(
-    Choice(engine, precision, device)
-    for device in ("cuda", "cpu")
-    for engine, row in ENGINES.items()
-    for precision in row.precisions.get(device, ())
+CHOICES = sorted(
+    (
+        Choice(engine, precision, device)
+        for engine, row in ENGINES.items()
+        for device, precisions in row.precisions.items()
+        for precision in precisions
+    ),
+    key=tier,
 )
 
 
