@@ -36,9 +36,6 @@ def user_folders(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", hub))
         patch.setenv("XDG_DATA_HOME", str(root / "data"))
         patch.setenv("XDG_CACHE_HOME", str(root / "cache"))
-        # The same engines on every machine. Tests of `auto` ask for it.
-        patch.setenv("EDGE_FSDIL_ENGINE", "onnxruntime")
-        patch.setenv("EDGE_FSDIL_PRECISION", "fp32")
         one_thread = (shipped("device_configs") / "cpu.toml").read_text().replace("threads = 0", "threads = 1")
         (root / "device.toml").write_text(one_thread)  # tiny towers gain nothing from more
         patch.setenv("EDGE_FSDIL_DEVICE_CONFIG", str(root / "device.toml"))

@@ -43,7 +43,8 @@ def test_from_an_empty_home_to_a_rollback(tmp_path, run, folders, tiny_clip, mon
     )
     assert "Version 1, from the lesson's sums, is active" in first.err and "no accuracy before and after" in first.err
     second = run("learn", "--domain", "night", "--shots", 4, "--method", "lda", *flags, folders / "night/train").json
-    assert second.items() >= {"version": 3, "domain": "night", "engine": "onnxruntime", "activated": True}.items()
+    engine = Classifier(tmp_path / "home").runtime.engine
+    assert second.items() >= {"version": 3, "domain": "night", "engine": engine, "activated": True}.items()
     assert (second["images"], second["after"], second["checked_images"]) == (12, 100, 6) and second["seconds"] > 0
 
     scored = run("score", "--from", folders / "night/test", "--json").json
@@ -215,6 +216,7 @@ def test_names_stay_text_in_the_terminal_and_out_of_file_names(tmp_path, run, ti
     assert {path.name for path in home.rglob("*") if not re.fullmatch(r"[0-9a-f]{32}\.part", path.name)} == {
         ".lock",
         "active.json",
+        "active.json.copy",
         "versions",
         *(f"00000{n}.safetensors" for n in range(6)),
     }
@@ -315,7 +317,8 @@ def test_an_export_runs_without_this_package(tmp_path, request, run, folders, ba
     found = json.loads(
         subprocess.check_output([sys.executable, "-c", without, tmp_path / "model/classify.py", file], cwd=tmp_path)
     )
-    expected = classifier.predict(file)
+    assert found["best"] == classifier.predict(file).best
+    expected = Classifier(classifier.home, precision="fp32").predict(file)  # as the export is
     assert (found["best"], found["confidence"]) == (expected.best, pytest.approx(expected.confidence, abs=1e-4))
     assert (found["label"], found["novelty"]) == (expected.label, pytest.approx(expected.novelty, rel=1e-4))
 

@@ -155,14 +155,12 @@ def killed_child(*arguments):
     return child
 
 
-def test_a_damaged_engine_is_rebuilt_and_a_killed_build_leaves_nothing(home, monkeypatch):
+def test_a_damaged_engine_is_rebuilt_and_a_killed_build_leaves_nothing(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("edge_fsdil.engines.encoder._open", WeakValueDictionary())  # or an earlier test's stays open
     with Classifier(home) as classifier:
         before = classifier.predict(picture("red"))
-    recipe = Recipe(
-        Home(home).active().backbone, Choice("onnxruntime", "fp32", "cpu"), "inference", load_device_config("cpu")
-    )
-    with (cache.folder_of(recipe) / "image.weights").open("r+b") as weights:
+    with max(engines_path().glob("*/*"), key=lambda file: file.stat().st_size).open("r+b") as weights:
         weights.write(b"damage")
     with monkeypatch.context() as patch:
         patch.setattr(cache, "Child", killed_child)
@@ -171,6 +169,24 @@ def test_a_damaged_engine_is_rebuilt_and_a_killed_build_leaves_nothing(home, mon
             Classifier(home).predict(picture("red"))
     assert not (engines_path() / "building").exists()
     assert Classifier(home).predict(picture("red")) == before
+
+
+def test_a_gpus_build_that_ran_out_of_memory_is_not_tried_at_the_next_start(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    backbone, builds = Home(home).active().backbone, []
+    recipe = Recipe(backbone, Choice("onnxruntime", "fp16", "cuda"), "inference", load_device_config("orin-nano"))
+    monkeypatch.setattr(cache, "Child", lambda *arguments: builds.append(arguments) or killed_child(*arguments))
+    for _ in range(2):
+        verdict = cache.verdict_for(recipe)
+        assert "was killed" in verdict.failure and "in a day" in verdict.next_step and len(builds) == 1
+
+
+@pytest.mark.parametrize("purpose", ["inference", "learning"])
+def test_on_a_gpu_every_engine_in_16_bits_comes_before_any_in_32(monkeypatch, purpose):
+    monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("Double", "8.7", 8, 12060))
+    choices = candidates(purpose, load_device_config("orin-nano"))
+    assert [choice.precision for choice in choices if choice.device == "cuda"] == ["fp16"] * 3 + ["fp32"] * 3
+    assert choices[0].engine == choices[3].engine == "tensorrt" and choices[6].device == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -299,7 +315,8 @@ def test_the_self_test_reports_outputs_and_gradients(home, run):
 
 
 def test_bench_reports_every_figure_and_no_power_as_unavailable(home, run, tmp_path):
-    results = run("bench", "--home", home, "--frames", 5, "--plot", tmp_path / "plot.png", "--json").json
+    flags = "--engine", "onnxruntime", "--precision", "fp32"  # or it times every engine
+    results = run("bench", "--home", home, *flags, "--frames", 5, "--plot", tmp_path / "plot.png", "--json").json
     (row,), (learning,) = results["engines"], results["learning"]
     assert (row["engine"], row["precision"], row["watts"], results["power"]["available"]) == (
         "onnxruntime",

@@ -23,8 +23,7 @@ RELEASED_WEIGHTS = "5cbc784eec36a21111909ab02f32f1cb8f6c140c406034be3dffb5328b3b
 @pytest.fixture(autouse=True)
 def defaults(monkeypatch, tmp_path):
     """Beside a torchvision that does not load, as one from another index than torch's does not."""
-    for name in ("ENGINE", "PRECISION", "DEVICE_CONFIG"):
-        monkeypatch.delenv(f"EDGE_FSDIL_{name}")
+    monkeypatch.delenv("EDGE_FSDIL_DEVICE_CONFIG")
     (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("EDGE_FSDIL_HOME", str(tmp_path / "home"))

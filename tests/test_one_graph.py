@@ -117,7 +117,8 @@ def test_an_export_with_its_corrections_answers_as_the_product_does(home, tmp_pa
     classifier.learn("night", shots("night", 2), method="lda", force=True)
     assert classifier.correct(PICTURES[6], "blue").fixed
     assert classifier.export(tmp_path / "model", with_corrections=True).left_out == []
-    expected = classifier.predict(PICTURES)
+    expected = Classifier(home, precision="fp32").predict(PICTURES)  # as the export is
+    assert [each.label for each in expected] == [each.label for each in classifier.predict(PICTURES)]
     assert (expected[2].best, expected[2].label, expected[6].label) == ("green", None, "blue")
     for found, own in zip(exported_answers(tmp_path / "model"), expected, strict=True):
         assert (found["label"], found["best"]) == (own.label, own.best)
@@ -129,7 +130,7 @@ def test_an_export_with_its_corrections_answers_as_the_product_does(home, tmp_pa
 def test_an_export_says_what_it_left_out_and_keeps_nothing_of_an_earlier_one(tmp_path, tiny_clip, run):
     classifier, out = Classifier.create(tmp_path / "home", CLASSES, tiny_clip), tmp_path / "model"
     classifier.learn("day", shots("day", 4), method="lda")
-    uncorrected = classifier.predict(PICTURES[6])
+    uncorrected = Classifier(classifier.home, precision="fp32").predict(PICTURES[6])
     classifier.correct(PICTURES[6], "blue")
     flags = ("export", "--out", out, "--home", classifier.home)
     assert "It leaves out nothing." in run(*flags, "--with-corrections", "--with-text").out

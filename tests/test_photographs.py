@@ -26,16 +26,8 @@ from wheels import display
 pytest_plugins = ["browsing"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def as_users_have_it():
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("EDGE_FSDIL_ENGINE", "EDGE_FSDIL_PRECISION"):
-            patch.delenv(name)
-        yield
-
-
 @pytest.fixture(scope="module")
-def day(as_users_have_it, tmp_path_factory):
+def day(tmp_path_factory):
     """It stays open, so that the tests share its engine."""
     classifier = Classifier.create(tmp_path_factory.mktemp("day") / "home", STATES)
     assert classifier.learn("day", workshops("day", 4), method="lda").activated

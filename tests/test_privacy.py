@@ -35,12 +35,8 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
     assert shutil.which("strace"), "strace is missing: tools/test.sh installs it"
     home, log = tmp_path / "home", tmp_path / "calls"
     trace = ["strace", "-f", "-qq", "-A", "-y", "--seccomp-bpf", "-o", log]
-    trace += ["-e", "trace=open,openat,creat,connect,sendto", sys.executable, "-B", "-m", "edge_fsdil"]
-    environment = os.environ | {
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "EDGE_FSDIL_ENGINE": "auto",
-        "EDGE_FSDIL_PRECISION": "auto",
-    }
+    trace += ["-e", "trace=open,openat,creat,/^rename,connect,sendto", sys.executable, "-B", "-m", "edge_fsdil"]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
 
     def traced(*arguments, **options):
         return subprocess.Popen(
@@ -81,21 +77,17 @@ def test_no_pixels_are_written_and_no_outside_connection_is_opened(tmp_path, cam
     assert any(home in path.parents for path in written)
     assert [path for path in written if not any(folder in path.parents for folder in ours)] == []
 
-    # One write for each version, part and move of the pointer, one of the settings, one of the lesson's findings,
-    # and one of its marker at each step. On a busy machine the shots can be twins, which leave out a step.
+    # Beside scratch files that take their place, only the history is written.
     files = [path for path in home.rglob("*") if path.is_file() and path.stat().st_size]
     versions = [f"{number:06}.safetensors" for number in range(last + 1)]
     parts = {f"{digest}.part" for name in versions for digest in read_summary(home / "versions" / name).parts.values()}
-    assert sorted(path.name for path in files if path.name not in parts) == [
-        *versions,
-        "active.json",
-        "config.toml",
-        "events.sqlite",
-        "last-lesson.json",
-    ]
-    in_home = [path.name for path in written if home in path.parents and not path.name.endswith(".lock")]
-    assert sum(name.startswith(".partial") for name in in_home) - 2 * len(versions) - len(parts) - 2 in (2, 3)
-    assert {name for name in in_home if not name.startswith(".partial")} == {"events.sqlite", "events.sqlite-journal"}
+    small = {"active.json", "active.json.copy", "config.toml", "last-lesson.json", ".events.pulse"}
+    assert {path.name for path in files} | small == {*versions, *parts, *small, "events.sqlite"}
+    assert all(path.stat().st_size < 8000 for path in files if path.name in small)
+    in_home = {path for path in written if home in path.parents and not path.name.endswith(".lock")}
+    moves = dict(re.findall(r'rename\w*\([^"]*"([^"]+)", [^"]*"([^"]+)"', calls))
+    lasting = {path.name for path in files} | {"events.sqlite-journal", "lesson-in-progress.json"}
+    assert {Path(moves.get(str(path), path)).name for path in in_home} <= lasting
     assert home.stat().st_mode & 0o077 == 0 and all(path.stat().st_mode & 0o077 == 0 for path in files)
 
     with closing(sqlite3.connect(home / "events.sqlite")) as history:

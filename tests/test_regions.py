@@ -33,6 +33,8 @@ def holds_the_sign(part):
 @pytest.fixture(scope="module")
 def _found(tmp_path_factory, tiny_dino):
     classifier = Classifier.create(tmp_path_factory.mktemp("found") / "home", CLASSES, tiny_dino)
+    classifier.site.set_setting("precision", "fp32")  # to this random tower, one picture is within 8 bits of a tie
+    classifier = Classifier(classifier.home)
     assert holds_the_sign(classifier.learn("day", yards(range(4)), method="lda").found_region)
     return classifier.home
 
