@@ -11,15 +11,16 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 # PyTorch has a layer of its own, so that an upgrade does not fetch it again. Its C++ tests and headers go unused.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-# From 2.4 on, NumPy needs instructions that the virtual CPUs kvm64 and qemu64 lack.
-ARG NUMPY="numpy<2.4"
+COPY docker/constraints.txt /opt/constraints.txt
 RUN python3 -m venv /opt/venv \
-    && pip install --upgrade pip "$NUMPY" \
-    && pip install --index-url "$TORCH_INDEX" torch torchvision \
+    && pip install --upgrade pip \
+    && pip install --constraint /opt/constraints.txt --index-url "$TORCH_INDEX" --no-deps torch torchvision \
     && rm -rf /opt/venv/lib/*/site-packages/torch/test /opt/venv/lib/*/site-packages/torch/include
 
+# The last two are named since the package leaves them out under a Jetson's kernel, which a build there shares.
 COPY . /opt/edge-fsdil
-RUN pip install /opt/edge-fsdil "$NUMPY" && python3 -m edge_fsdil.measure.checks.libraries
+RUN pip install --constraint /opt/constraints.txt /opt/edge-fsdil onnxruntime opencv-python-headless \
+    && python3 -m edge_fsdil.measure.checks.libraries
 
 # The variable outranks site.toml, so the server and its health check cannot disagree.
 ENV EDGE_FSDIL_PORT=8321
@@ -38,7 +39,7 @@ ENTRYPOINT ["edge-fsdil"]
 CMD ["serve", "--phone"]
 
 FROM base AS container-app
-# Backups hold /data, and so the site and the backbones. config.yaml leaves ~/.cache out of them.
+# Backups hold /data, and so the site. config.yaml leaves the backbones and ~/.cache out of them.
 ENV HOME=/data EDGE_FSDIL_SITE=/data/site
 # No port is published. Home Assistant serves the page, over HTTPS if it has that.
 ENV EDGE_FSDIL_HOST=0.0.0.0 EDGE_FSDIL_PLAIN_HTTP=true

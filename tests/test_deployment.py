@@ -11,8 +11,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from camera import self_signed
+from edge_fsdil.core.release import requirements
 
 ROOT = Path(__file__).parent.parent
 
@@ -45,6 +47,17 @@ def test_the_manual_creates_the_units_user_and_the_unit_may_use_the_gpu():
     assert set(unit["SupplementaryGroups"].split()) == {"video", "render"}
     assert (unit["MemorySwapMax"], unit["LimitCORE"]) == ("0", "0")
     assert f"--site /var/lib/{unit['StateDirectory'].split()[-1]} " in unit["ExecStart"]
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_the_images_constraints_pin_all_that_the_package_needs(machine):
+    def holding(lines):
+        facts = {"platform_machine": machine, "python_version": "3.11", "platform_release": "6.6"}
+        return [each for each in map(Requirement, lines) if not each.marker or each.marker.evaluate(facts)]
+
+    lines = re.findall(r"(?m)^\w.*", (ROOT / "docker/constraints.txt").read_text())
+    pins = {each.name: str(each.specifier).removeprefix("==") for each in holding(lines)}
+    assert [each.name for each in holding(requirements()) if pins.get(each.name, "0") not in each.specifier] == []
 
 
 def test_the_unit_and_the_images_start_commands_that_exist(run):

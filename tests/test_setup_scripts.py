@@ -106,7 +106,7 @@ def test_a_bare_board_gets_what_it_lacks(machine, l4t, package):
     machine.flash(l4t, opencv_numpy=None)
     calls = machine.run("setup_jetson.sh", GPU="Thor", SYSTEM_LIBRARIES="", APT_LACKS="dla-compiler")
     assert ("nvidia-l4t-dla-compiler" in calls) == ("a slower engine" in machine.said) == l4t.startswith("36")
-    assert f"libopenblas0 {package}\n" in calls and machine.pins()[0] == "numpy>=1.26,<2"
+    assert "--no-remove" in calls and f"libopenblas0 {package}\n" in calls and machine.pins()[0] == "numpy>=1.26,<2"
 
 
 def test_a_torch_that_was_not_built_for_the_board_is_replaced_and_a_good_one_kept(machine):
@@ -124,7 +124,7 @@ def test_a_gpu_out_of_reach_fails_the_set_up_until_it_computes(machine):
     assert "video,render" in machine.said
     assert "compute on cuda" in machine.run("setup.sh")
     install, _ = machine.run("setup.sh", "test", VIDEO_FAULT="No video", expect=1).splitlines()
-    assert install == f"pip install --quiet --constraint {machine.venv}/constraints.txt --editable .[test]"
+    assert install == f"pip install --progress-bar off --constraint {machine.venv}/constraints.txt --editable .[test]"
 
 
 def test_an_image_is_built_without_a_release_file_or_a_gpu(machine):
@@ -142,10 +142,19 @@ def test_other_machines_are_refused_before_anything_is_installed(machine, l4t, c
     assert machine.run("setup_jetson.sh", expect=1) == "" and cause in machine.said
 
 
+def test_it_tells_its_steps_and_its_result_and_pips_own_words_only_if_that_fails(machine):
+    machine.run("setup.sh", GPU="", INDEX_IS_DOWN="1")
+    assert "  Downloading torch (555.1 MB)" in machine.said and "WARNING" not in machine.said
+    assert len(machine.said.splitlines()) < 15 and machine.said.splitlines()[-1].startswith("edge-fsdil is installed")
+    shutil.rmtree(machine.venv)
+    machine.run("setup.sh", GPU="", INDEX_IS_DOWN="1", TORCH_INDEX="mirror/cpu", expect=1)
+    assert "No matching distribution" in machine.said and "WARNING" not in machine.said
+
+
 def test_a_machine_without_a_gpu_gets_the_cpu_builds_once(machine):
     *_, torch, project = machine.run("setup.sh", GPU="").splitlines()
     assert torch.endswith("--index-url https://download.pytorch.org/whl/cpu torch torchvision")
-    assert project == "pip install --quiet --editable ."
+    assert project == "pip install --progress-bar off --editable ."
     assert {part.name for part in machine.venv.glob("lib/*/site-packages/torch/*")} == {"__init__.py", "lib"}
     assert machine.run("setup.sh", GPU="") == f"{project}\n"
 

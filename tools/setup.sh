@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 venv=${VENV:-.venv} extras=${1:-}
 cpu_index=https://download.pytorch.org/whl/cpu
 
-pip_install() { "$venv/bin/python" -m pip install --quiet "$@"; }
+pip_install() { bash tools/pip_install.sh "$venv" "$@"; }
 
 check() { "$venv/bin/python" -m edge_fsdil.measure.checks.libraries "$@"; }
 
@@ -20,6 +20,7 @@ make_venv() {
         echo "edge-fsdil needs Python 3.10 or later. Name one with PYTHON=python3.12, for example." >&2
         exit 1
     }
+    echo "Making $venv." >&2
     "$python" -m venv "$venv" || {
         echo "Could not make a venv. On Debian or Ubuntu: sudo apt install python3-venv" >&2
         exit 1
@@ -30,6 +31,7 @@ make_venv() {
 # open_clip imports torchvision, which loads only beside a torch from its own index.
 install_torch() {
     local broken others
+    echo "Installing PyTorch, which takes a few minutes." >&2
     broken=$(torch_builds)
     [[ -z $broken ]] || "$venv/bin/python" -m pip uninstall --quiet --yes torch torchvision
     if [[ -n ${TORCH_INDEX-} ]]; then
@@ -39,7 +41,7 @@ install_torch() {
     # Left to itself, pip takes PyTorch's CUDA build, which is 4.5 GB larger.
     if [[ -z ${TORCH_INDEX+set} && $extras != *tensorrt* ]] && ! nvidia-smi --list-gpus &> /dev/null; then
         echo "There is no NVIDIA GPU here, so PyTorch's CPU build is enough." >&2
-        pip_install --quiet --retries 1 --timeout 20 --index-url "$cpu_index" torch torchvision || true
+        pip_install --retries 1 --timeout 20 --index-url "$cpu_index" torch torchvision 2> /dev/null || true
         [[ $(torch_builds) == *+cpu*+cpu ]] && return
         echo "$cpu_index did not give it. Going on with pip's usual build, which runs on a CPU too but fills 6 GB." >&2
     fi
@@ -50,11 +52,17 @@ install_torch() {
 
 install_project() {
     local constraints=()
+    echo "Installing edge-fsdil and what it needs." >&2
     [[ -e $venv/constraints.txt ]] && constraints=(--constraint "$venv/constraints.txt")
     pip_install ${constraints[@]+"${constraints[@]}"} --editable ".${extras:+[$extras]}"
     if [[ $(torch_builds) == *+cpu* ]]; then # 190 MB of it are C++ tests, headers and build tools, which nothing here uses
         rm -rf "$venv"/lib/*/site-packages/torch/{test,include,bin/test_*,bin/protoc*}
     fi
+}
+
+succeed() {
+    echo "edge-fsdil is installed, and works. To use it: source $(printf %q "$venv/bin/activate")" >&2
+    exit
 }
 
 fail() {
@@ -65,20 +73,20 @@ fail() {
 if [[ -e ${L4T_RELEASE_FILE:-/etc/nv_tegra_release} && ! -e $venv/jetson-ready ]]; then
     VENV=$venv bash tools/setup_jetson.sh
 fi
-echo "Installing into $venv. The first time, PyTorch takes a few minutes." >&2
 [[ -x $venv/bin/pip ]] || make_venv
 if [[ -e $venv/jetson-ready ]]; then # the board's own builds stay
     install_project
     "$venv/bin/python" -m pip uninstall --quiet --yes opencv-python-headless 2> /dev/null || true # as in setup_jetson.sh
     check install torchvision backbones pyav || fail
-    exit
+    succeed
 fi
 
 "$venv/bin/python" -c "import importlib.metadata as m; m.version('torch')" 2> /dev/null || install_torch
 install_project
-check && exit
+check && succeed
 check torchvision 2> /dev/null && fail
 echo "Replacing torch and torchvision with a pair that matches." >&2
 install_torch
 install_project
 check || fail
+succeed

@@ -14,7 +14,7 @@ fail() {
     exit 1
 }
 
-pip_install() { "$python" -m pip install --quiet --constraint "$constraints" "$@"; }
+pip_install() { bash tools/pip_install.sh "$venv" --constraint "$constraints" "$@"; }
 
 choose_builds() {
     local l4t=${L4T:-$(sed -nE '1s/^# R([0-9]+).*REVISION: ([0-9]+).*/\1.\2/p' "$release_file" 2> /dev/null)}

@@ -15,5 +15,5 @@ with open("pyproject.toml", "rb") as file:
     needs = tomllib.load(file)["project"]["dependencies"]
 print(*(need for need in needs if not need.startswith(("torch", "timm", "open-clip"))), sep="\n")
 WITHOUT_TORCH
-"$folder/bin/python" -m pip install --quiet --upgrade --requirement "$folder/requirements.txt" hypothesis pytest pytest-xdist
+bash tools/pip_install.sh "$folder" --upgrade --requirement "$folder/requirements.txt" hypothesis pytest pytest-xdist
 exec "$folder/bin/python" -m pytest --numprocesses 2 tests/test_{cameras,examples,pictures,rtsp}.py "$@"

@@ -48,6 +48,7 @@ def uninstall(name):
 
 
 def install(name, release):
+    print(f"  Downloading {name}-{release}-cp311-none-any.whl ({555.1 if name == 'torch' else 8.2} MB)")
     uninstall(name)
     for folder in (f"{name}/lib", f"{name}/test", f"{name}-{release}.dist-info"):
         (PACKAGES / folder).mkdir(parents=True)
@@ -69,6 +70,8 @@ def release_on_offer(name, arguments):
 def main(arguments):
     with Path(os.environ["CALLS"]).open("a") as calls:
         print("pip", *arguments, file=calls)
+    if arguments[0] == "install":
+        print("WARNING: Retrying after connection broken\n" * 40, file=sys.stderr)
     for name in SOURCES:
         may_replace = {"--force-reinstall", "--upgrade"} & set(arguments) or not (PACKAGES / name).exists()
         if arguments[0] == "uninstall" and name in arguments:
