@@ -95,7 +95,8 @@ def test_normal_alone_on_a_camera_of_home_assistant_and_one_of_frigate(owner, st
         owner.press("Fetch")
         owner.sees("has no recording")
         frigate.recordings[then := owner.page.evaluate("new Date('2024-05-06T07:08:09') / 1000")] = "red"
-        owner.press("Fetch")
+        with owner.page.expect_response(lambda answer: "time=" in answer.url and answer.ok):
+            owner.press("Fetch")
         expect(owner.page.locator("[aria-busy]")).to_have_count(0)
         owner.press("The rest are normal")
         owner.look("recordings")

@@ -87,7 +87,7 @@ def test_shots_wait_across_a_correction_a_second_phone_and_a_move(owner, browser
         owner.sees("3 shots")
 
         camera.show("green", 30)
-        wait_for(lambda: served.get("site")["cameras"]["yard"]["moved"])
+        served.wait_until(reason="the camera has moved")
         frozen = served.http.post(
             f"/api/frozen/{served.post('frozen')['id']}/shots", json={"labels": {"sign": "green"}}
         )
