@@ -95,13 +95,13 @@ def test_normal_alone_on_a_camera_of_home_assistant_and_one_of_frigate(owner, st
         owner.press("Fetch")
         owner.sees("has no recording")
         frigate.recordings[then := owner.page.evaluate("new Date('2024-05-06T07:08:09') / 1000")] = "red"
-        with owner.page.expect_response(lambda answer: "time=" in answer.url and answer.ok):
-            owner.press("Fetch")
+        owner.press("Fetch")
         expect(owner.page.locator("[aria-busy]")).to_have_count(0)
         owner.press("The rest are normal")
         owner.look("recordings")
         owner.press("Add 1 to the lesson")
-        assert wait_for(lambda: served.get("shots"))[0]["time"] == then
+        # The first lesson's shots may still wait, since it yields to all else.
+        assert wait_for(lambda: [shot["time"] for shot in served.get("shots") if shot["view"] == "step"]) == [then]
 
 
 def test_frigates_new_certificate_is_explained_and_accepted_in_one_tap(owner, start, tmp_path, quick_home):

@@ -86,8 +86,7 @@ function TapViews({ classifier, camera }) {
   const [earlierId] = useState(frozen.id); // that picture is worth keeping only for its marks
   const label = classes.includes(chosen) ? chosen : classes[0];
   const [past, setPast] = useState("");
-  const taken = async (time) => ({ id: (await send("POST", "frozen", { camera, time })).id, marks: [], added: [] });
-  const freeze = () => taken().then((picture) => (stored()[0].id === frozen.id ? setFrozen(picture) : undefined)); // unless the owner was quicker
+  const freeze = async (time) => setFrozen({ id: (await send("POST", "frozen", { camera, time })).id, marks: [], added: [] });
   const { data: shown, problem } = useLoaded(async () => {
     if (frozen.id === earlierId && !marks.size && !added.size) return freeze();
     const file = await getFile(`frozen/${frozen.id}`).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
@@ -116,7 +115,7 @@ function TapViews({ classifier, camera }) {
     setFrozen({ ...now, marks: now.marks.filter(([view]) => !marks.has(view)), added: [...now.added, ...shots.map(pictureKey)] });
   }
   async function newPicture(time) {
-    setFrozen(await taken(time));
+    await freeze(time);
     if (marks.size) toast("This is a new picture, without the marks.", { undo: () => setFrozen(frozen) });
   }
   return html`
