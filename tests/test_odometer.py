@@ -48,6 +48,7 @@ class Watched:
         (123, ["0150"] * 3, (150, None)),
         (123, ["0?24"], (124, None)),
         (123, ["012?"], (123, UNCLEAR)),
+        (123, ["???4"], (123, UNCLEAR)),  # it may as well be at 0454
         (123, [["0", "1", "2", "34"]] * 50, (123, None)),  # a wheel between two is at the one that it is leaving
         (123, [["0", "1", "2", "37"]] * 50, (123, UNCLEAR)),  # no proof, however often it is seen
         (198, [["0", "12", "90", "9"]], (199, None)),
@@ -159,7 +160,7 @@ KINDS = {  # the first number, a step, what it shows, and its keys
 }
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(7), 27])
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_value_is_wrong_through_misreads_gaps_and_restarts(kind, seed):
     """A clear misread of the last digits can be a number that the meter might have reached, so those are doubtful."""

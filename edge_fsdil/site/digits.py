@@ -42,7 +42,7 @@ class Digits:
         marks = np.c_[np.sqrt(found), _NOVELTY_WEIGHT * np.log([each.novelty or 1 for each in predictions])]
         is_new: Array = np.abs(marks - self._marks).max(axis=1) > _SAME
         legible = np.array([each.reason in (None, TOO_CLOSE) for each in predictions])  # as a wheel between two is
-        self.is_legible = bool(legible[-1])
+        self.is_legible = bool(legible[-1] and 2 * legible.sum() > len(legible))  # a cover would hide a leap
         self.untaught = sorted({name for each in predictions for name in each.untaught if name in SYMBOLS[:10]})
         if is_new.any():
             shares = (found / found.max(axis=1, keepdims=True)) ** (_SHARPNESS * legible[:, None])

@@ -67,19 +67,20 @@ class Odometer:
         self._changes = np.zeros(2)  # of the last digit's picture since that value, as `Pace` counts them
         self._run: _Run | None = None
         self._doubted: Array = np.zeros(1, bool)  # by view
+        self._changed: Array = np.zeros(1, bool)  # by view, since the last legible look
 
     def look(self, predictions: Sequence[Prediction], at: float, clock: float) -> None:
         """`at` is in Unix seconds, and `clock` in any that keep pace. The calendar only tells how long a pause was."""
         digits, last, pause = self._digits, self.record.number, max(at - (self.record.time or at), 0)
         seconds = pause if self.clock is None or clock < self.clock else clock - self.clock
         self._unseen, self._held, self._still = (each + seconds for each in (self._unseen, self._held, self._still))
-        is_new, self.clock, self.reason = digits.take_in(predictions), clock, UNCLEAR
+        self._changed, self.clock, self.reason = self._changed | digits.take_in(predictions), clock, UNCLEAR
         if last is None and digits.is_sure:
             self._take(digits.number, at)
         elif last is not None and digits.is_legible:
-            if is_new.any():
-                self._revise(last, is_new)
-            self._gap, self._unseen = self._unseen, 0.0
+            if self._changed.any():
+                self._revise(last, self._changed)
+            self._gap, self._unseen, self._changed = self._unseen, 0.0, np.zeros(1, bool)
             self._usual_gap = min(self._gap, 2 * (self._usual_gap or self._gap))
             self._decide(last, at)
         if self.reason == UNCLEAR and digits.untaught:
