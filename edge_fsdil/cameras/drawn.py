@@ -21,7 +21,7 @@ def gate_picture(state: str, light: str, seed: int, raining: bool = False) -> Ar
     draw = ImageDraw.Draw(image)
     _draw_garden(draw, random)
     _draw_gate(draw, _GATE_SHARES[state] + random.uniform(-0.04, 0.0))
-    left, top, right, bottom = random.integers(0, 16, 4)
+    left, top, right, bottom = random.integers(0, 16, 4).tolist()
     image = image.crop((left, top, _WIDTH - right, _HEIGHT - bottom)).resize((_WIDTH, _HEIGHT))
     if light == "night":
         pixels = _under_infrared(
