@@ -15,7 +15,7 @@ venv=$(realpath "$venv")
 PATH=$venv/bin:$PATH:$venv/mediamtx/bin
 command -v mediamtx > /dev/null || bash tools/conda_install.sh "$venv/mediamtx" mediamtx # Debian has no build of it
 if [[ $(uname -sm) == "Linux x86_64" ]]; then
-    bash tools/tensorrt_bindings.sh "$venv/tensorrt-bindings"
+    bash tools/tensorrt_bindings.sh "$venv"
 fi
 # A file stays on one worker, so the servers and homes that its tests share are made once.
 exec python -m pytest --numprocesses 2 --dist loadfile "$@"
