@@ -317,8 +317,10 @@ def web_camera(answer, tls=None):
         server.handle_error = lambda *_: None  # the camera's reader hung up
         server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        server.shutdown()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:  # left running, it would hold on to whichever later socket takes its descriptor
+            server.shutdown()
 
 
 def endless(*pieces):
@@ -350,6 +352,14 @@ def test_neither_a_fresh_frame_nor_a_seldom_look_comes_from_a_cameras_queue(monk
         with open_camera(url, fps=2) as camera:
             scene[0], number = "blue", camera.latest.number
             assert color_of(wait_for(lambda: camera.latest.number > number + 1 and camera.latest)) == "blue"
+
+
+def test_a_camera_that_wakes_with_an_empty_answer_opens_and_one_that_stays_empty_is_refused():
+    answers = itertools.chain([[]], itertools.repeat([encoded("red")]))
+    with web_camera(lambda _: (200, {}, next(answers))) as url, open_camera(url) as camera:
+        assert color_of(camera.latest) == "red"
+    with web_camera(lambda _: (200, {}, [])) as url:
+        assert "Cannot read the picture" in trouble_of(url)
 
 
 @pytest.mark.parametrize(("status", "every"), [(401, 6), (429, 2)])

@@ -36,8 +36,9 @@ def test_a_container_is_healthy_while_its_server_answers_even_with_a_camera_lost
             (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*self_signed(tmp_path))
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        assert is_healthy(server.server_port) == (status != 500)
+        was_healthy = is_healthy(server.server_port)
         server.shutdown()
+    assert was_healthy == (status != 500)
     assert not is_healthy(server.server_port)
 
 

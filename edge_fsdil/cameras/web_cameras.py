@@ -117,10 +117,10 @@ class WebCamera:
                 with closing(self.request_picture(client)) as response:
                     chunks = response.iter_bytes()
                     start, is_snapshot = _read_start(chunks, self.settings)
-                    if not is_snapshot:
+                    if start and not is_snapshot:
                         yield from self.read_endless(start, chunks, response.headers, pace)
                         return
-                held = start
+                held = start or held  # a camera that has just woken answers with nothing
             except EdgeFsdilError:
                 if not held:
                     raise
