@@ -160,7 +160,7 @@ KINDS = {  # the first number, a step, what it shows, and its keys
 }
 
 
-@pytest.mark.parametrize("seed", [*range(7), 27])
+@pytest.mark.parametrize("seed", [*range(8), 27])
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_value_is_wrong_through_misreads_gaps_and_restarts(kind, seed):
     """A clear misread of the last digits can be a number that the meter might have reached, so those are doubtful."""
