@@ -29,6 +29,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@contextmanager
+def serving(server):
+    """It stops even if the test fails: left running, it would hold whichever later socket takes its descriptor."""
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield
+    finally:
+        server.shutdown()
+
+
 def self_signed(folder, *options):
     """The paths of a certificate and its key, as a camera makes them."""
     paths = str(folder / "camera.crt"), str(folder / "camera.key")

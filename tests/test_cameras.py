@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from camera import color_of, open_camera, self_signed, trouble_of, wait_for
+from camera import color_of, open_camera, self_signed, serving, trouble_of, wait_for
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.cameras import camera as camera_module
 from edge_fsdil.cameras import devices, streams, web_cameras
@@ -316,11 +316,8 @@ def web_camera(answer, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.handle_error = lambda *_: None  # the camera's reader hung up
         server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
+        with serving(server):
             yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        finally:  # left running, it would hold on to whichever later socket takes its descriptor
-            server.shutdown()
 
 
 def endless(*pieces):

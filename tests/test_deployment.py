@@ -6,14 +6,13 @@ import re
 import ssl
 import subprocess
 import sys
-import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
-from camera import self_signed
+from camera import self_signed, serving
 from edge_fsdil.core.release import requirements
 
 ROOT = Path(__file__).parent.parent
@@ -35,10 +34,8 @@ def test_a_container_is_healthy_while_its_server_answers_even_with_a_camera_lost
         if is_https:
             (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*self_signed(tmp_path))
             server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        was_healthy = is_healthy(server.server_port)
-        server.shutdown()
-    assert was_healthy == (status != 500)
+        with serving(server):
+            assert is_healthy(server.server_port) == (status != 500)
     assert not is_healthy(server.server_port)
 
 

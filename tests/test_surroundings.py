@@ -6,7 +6,6 @@ import pwd
 import socketserver
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import tqdm
 from PIL import Image
 
+from camera import serving
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.core import process
 from edge_fsdil.core.paths import downloads_path
@@ -50,14 +50,12 @@ def test_the_first_download_goes_through_a_socks_proxy(tmp_path, spawn, scheme):
         def handle(self):  # it passes nothing on
             greetings.append(self.request.recv(1))
 
-    with socketserver.TCPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+    with socketserver.TCPServer(("127.0.0.1", 0), Proxy) as proxy, serving(proxy):
         here, greetings = f"127.0.0.1:{proxy.server_address[1]}", []
         environment = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
         environment |= {"ALL_PROXY": f"{scheme}://{here}", "HF_ENDPOINT": f"http://{here}", "HF_HOME": str(tmp_path)}
         flags = "--home", tmp_path / "home", "--classes", "a,b", "--backbone", "facebook/none"
         said = spawn("init", *flags, env=environment).communicate()[1]
-        proxy.shutdown()
     assert set(greetings) == {b"\x05"} and "the proxy in ALL_PROXY" in said
 
 
