@@ -11,6 +11,7 @@ if (_share := cpu_count()) < (os.cpu_count() or 1):
     os.environ.setdefault("OMP_NUM_THREADS", str(_share))
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
+from edge_fsdil.api import Classifier, Site
 from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, Prediction, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation
 from edge_fsdil.classifier.export import Exported
@@ -19,10 +20,8 @@ from edge_fsdil.classifier.transfer import Merged
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.encoder import Runtime
 from edge_fsdil.learning.report import Score
-from edge_fsdil.site.api import Classifier
-from edge_fsdil.site.site import Site
-from edge_fsdil.site.states import Reading
 from edge_fsdil.site.status import SiteStatus, Status
+from edge_fsdil.watching.states import Reading
 
 if TYPE_CHECKING:
     from edge_fsdil.measure.api import evaluate

@@ -5,7 +5,7 @@ from contextlib import closing
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from edge_fsdil.outputs.history import EventLog
+from edge_fsdil.outputs.history import History
 
 HOUR, BERLIN = 3_600, ZoneInfo("Europe/Berlin")
 
@@ -16,7 +16,7 @@ def at(text, zone=BERLIN):
 
 def history(folder, rows):
     """Of view, state, time, until and pauses."""
-    (log := EventLog(folder)).path.touch()
+    (log := History(folder)).path.touch()
     with closing(log.connect()) as database, database:
         log.upgrade(database)
         ids = {name: number for number, name in enumerate({name for row in rows for name in row[:2]}, 1)}

@@ -9,7 +9,7 @@ import tomlkit
 from edge_fsdil import Prediction, Reading
 from edge_fsdil.outputs.subscribers import Subscribers
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.states import State, StateTable
+from edge_fsdil.watching.states import State, StateTable
 from services import Subscriber
 
 

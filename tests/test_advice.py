@@ -7,10 +7,10 @@ import numpy as np
 
 from camera import wait_for
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.pictures import Crop, prepare
-from edge_fsdil.site import judges
-from edge_fsdil.site.held import HeldPictures
-from edge_fsdil.site.states import StateTable
+from edge_fsdil.pictures.crops import Crop, prepare
+from edge_fsdil.teaching.held import HeldPictures
+from edge_fsdil.watching import judges
+from edge_fsdil.watching.states import StateTable
 from pictures import CLASSES, odd_picture, picture, shots, write_folder
 from scenery import yard
 

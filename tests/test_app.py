@@ -17,7 +17,7 @@ from playwright.sync_api import expect
 
 from camera import Lines, wait_for
 from edge_fsdil.core.release import release
-from edge_fsdil.outputs.history import EventLog
+from edge_fsdil.outputs.history import History
 from edge_fsdil.site.config import Config
 from hubs import ROOT, Supervisor
 from recorded import history
@@ -158,4 +158,4 @@ def test_a_backup_holds_the_site_alone_and_a_history_that_was_torn_meanwhile_com
     (restored / "site/events.sqlite").write_bytes(b"torn" * 2_000)
     with running_app(supervisor, spawn, restored) as (_, log):
         log.wait(lambda line: "The page is at" in line)
-    assert EventLog(restored / "site").events() == expected and app.get("backup", "hot") == "hot"
+    assert History(restored / "site").events() == expected and app.get("backup", "hot") == "hot"

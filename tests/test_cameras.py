@@ -27,10 +27,10 @@ from edge_fsdil.cameras import devices, streams, web_cameras
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, redact
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.lending import BorrowedCamera, Lender
-from edge_fsdil.cameras.pictures import prepare
-from edge_fsdil.cameras.pixels import has_gstreamer, opencv
-from edge_fsdil.cameras.region import Region
 from edge_fsdil.cameras.web_cameras import split_pictures
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.pixels import has_gstreamer, opencv
+from edge_fsdil.pictures.region import Region
 from pictures import picture
 from rtsp import write_clip
 

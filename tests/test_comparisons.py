@@ -12,15 +12,15 @@ from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.encoder import reference_encoder
 from edge_fsdil.engines.interface import REFERENCE, Choice, Recipe
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.learner import learn
-from edge_fsdil.learning.methods import METHODS
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots
-from edge_fsdil.learning.workbench import Workbench, no_progress
+from edge_fsdil.learning.next_version import learn
 from edge_fsdil.measure.comparisons import coda_prompt, s_prompt
 from edge_fsdil.measure.comparisons.comparison import Experiment
 from edge_fsdil.measure.comparisons.table import COMPARISONS
 from edge_fsdil.measure.comparisons.towers import FrozenTowers
+from edge_fsdil.prompts.methods import METHODS
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import Shots
+from edge_fsdil.workbench.workbench import Workbench, no_progress
 from pictures import CLASSES, shots
 
 PAPERS = ["l2p", "dualprompt", "s-prompt", "cp-prompt", "coda-prompt", "inflora", "dytox"]

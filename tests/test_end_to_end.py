@@ -10,11 +10,11 @@ import pytest
 
 from camera import Lines, MjpegCamera
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.drawn import gate_picture
 from edge_fsdil.cli import demo
 from edge_fsdil.core.paths import engines_path
 from edge_fsdil.engines import hardware
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE
+from edge_fsdil.pictures.drawn import gate_picture
 
 STATES = ("open", "closed")
 RELEASED_WEIGHTS = "5cbc784eec36a21111909ab02f32f1cb8f6c140c406034be3dffb5328b3beec1"  # as release 0.2 read them

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_fsdil.learning.optimizer import MovingAverage, average_shares, beta_shares, clipped, project
-from edge_fsdil.learning.settings import Settings
 from edge_fsdil.measure import protocol as metrics
+from edge_fsdil.prompts.optimizer import MovingAverage, average_shares, beta_shares, clipped, project
+from edge_fsdil.workbench.settings import Settings
 
 vectors = st.lists(st.floats(-100, 100, width=32), min_size=5, max_size=5).map(
     lambda v: torch.tensor(v, dtype=torch.float64)

@@ -17,13 +17,13 @@ from PIL import Image
 
 from edge_fsdil import Comparison, EdgeFsdilError
 from edge_fsdil.core.release import release
-from edge_fsdil.learning.pgo_ben import PgoBen
 from edge_fsdil.measure import evaluation
 from edge_fsdil.measure.api import evaluate
 from edge_fsdil.measure.comparisons import peers
 from edge_fsdil.measure.comparisons.table import METHOD_NAMES
 from edge_fsdil.measure.presets import PRESETS, preset_protocol
 from edge_fsdil.measure.protocol import Protocol, Stage, domain_protocol, owners_part
+from edge_fsdil.prompts.pgo_ben import PgoBen
 from pictures import odd_picture, picture, shots, write_folder
 
 

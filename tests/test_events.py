@@ -15,19 +15,19 @@ import pytest
 from camera import wait_for
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.outputs import recorder as event_recorder
-from edge_fsdil.outputs.history import VIEWS, Event, EventLog, parse_since
-from edge_fsdil.outputs.recorder import EventRecorder
+from edge_fsdil.outputs.history import VIEWS, Change, History, parse_since
+from edge_fsdil.outputs.recorder import Recorder
 
 DAY = 86_400
 
 
 def event(state, at, view="gate"):
     label = None if state in ("unknown", "unavailable") else state
-    return Event(at, at, view, "yard", "gates", state, label, state != "unavailable", 0.9 if label else None, 1)
+    return Change(at, at, view, "yard", "gates", state, label, state != "unavailable", 0.9 if label else None, 1)
 
 
 def record(log, events, days=30, megabytes=50):
-    recorder = EventRecorder(log, days, megabytes)
+    recorder = Recorder(log, days, megabytes)
     for one in events:
         recorder.record(one)
     recorder.close()
@@ -53,7 +53,7 @@ def log(tmp_path, monkeypatch):
     monkeypatch.setattr(event_recorder, "_BATCH_SECONDS", 0.01)
     monkeypatch.setattr(event_recorder, "_RETRY_SECONDS", 0.05)
     (folder := tmp_path / "site ?#% 夜").mkdir()
-    return EventLog(folder)
+    return History(folder)
 
 
 def test_a_timeline_and_the_time_in_each_state(log):
@@ -76,8 +76,8 @@ def test_a_timeline_and_the_time_in_each_state(log):
 def test_time_without_a_process_belongs_to_no_state(log):
     program = (
         "import pathlib, sys, time; from edge_fsdil.outputs.recorder import *;"
-        "recorder = EventRecorder(EventLog(pathlib.Path(sys.argv[1])), 30, 50);"
-        "recorder.record(Event(time.time() - 100, 0, 'gate', 'yard', 'gates', 'open', 'open', True, 1, 1));"
+        "recorder = Recorder(History(pathlib.Path(sys.argv[1])), 30, 50);"
+        "recorder.record(Change(time.time() - 100, 0, 'gate', 'yard', 'gates', 'open', 'open', True, 1, 1));"
         "time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", program, log.path.parent]) as process:
@@ -111,7 +111,7 @@ def test_a_wrong_clock_loses_no_row_and_adds_no_time(log, monkeypatch, shifts):
     real, expected = time.time, ["first"]
     record(log, [event("first", real())])
     monkeypatch.setattr(time, "time", lambda: real() + shifts[0])
-    recorder = EventRecorder(log, 30, 50)
+    recorder = Recorder(log, 30, 50)
     for number, shift in enumerate(shifts):
         monkeypatch.setattr(time, "time", lambda shift=shift: real() + shift)
         expected.append(f"state {number}")
@@ -144,7 +144,7 @@ def test_a_history_of_format_1_opens_whole(log):
             PRAGMA user_version = 1;
         """)
         database.executemany("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
-    expected = [Event(start, end or now - 20, *rest) for start, end, *rest in rows]
+    expected = [Change(start, end or now - 20, *rest) for start, end, *rest in rows]
     assert log.events() == expected
     record(log, [event("closed", now)])
     assert log.events()[:-1] == expected[1:], "they go on ageing as they did"
@@ -165,7 +165,7 @@ def test_the_history_is_bounded_in_age_and_size(log):
 
 
 def test_views_and_classes_keep_their_own_past_under_new_names(log):
-    recorder, start = EventRecorder(log, 30, 50), time.time() - 100
+    recorder, start = Recorder(log, 30, 50), time.time() - 100
     recorder.follow(VIEWS, {"gate": "left", "door": "right"}, {})
     recorder.follow("gates", {"open": "0", "closed": "1"}, {})
     for one in (event("open", start), event("closed", start, "door")):
@@ -177,7 +177,7 @@ def test_views_and_classes_keep_their_own_past_under_new_names(log):
     recorder.record(event("ajar", start + 60, "door"))
     recorder.close()
     assert [(found.view, found.state) for found in log.events()] == [("door", "ajar"), ("door (removed, 2)", "closed")]
-    recorder = EventRecorder(log, 30, 50)
+    recorder = Recorder(log, 30, 50)
     recorder.follow(VIEWS, {"renamed while stopped": "moved"}, {})
     recorder.close()
     assert states(log, view="renamed while stopped") == ["ajar"]
@@ -191,7 +191,7 @@ def test_a_damaged_file_is_set_aside(log, notices, offset):
         file.write(b"\xff" * 8192)
     with pytest.raises(EdgeFsdilError, match="sets the damaged file aside"):
         log.events()
-    recorder = EventRecorder(log, 30, 50)
+    recorder = Recorder(log, 30, 50)
     recorder.record(event("closed", time.time()))
     wait_for(lambda: "damaged" in notices.text and states(log) == ["closed"])
     log.path.unlink()
@@ -200,7 +200,7 @@ def test_a_damaged_file_is_set_aside(log, notices, offset):
     recorder.close()
     first = log.path.with_suffix(".damaged").read_bytes()
     log.path.write_bytes(b"second" * 2_000)
-    recorder = EventRecorder(log, 30, 50)
+    recorder = Recorder(log, 30, 50)
     wait_for(log.path.with_suffix(".damaged-2").exists)
     recorder.close()
     assert log.path.with_suffix(".damaged").read_bytes() == first and len(first) > 8192
@@ -209,7 +209,7 @@ def test_a_damaged_file_is_set_aside(log, notices, offset):
 def test_changes_wait_out_a_disk_that_takes_nothing(log, notices):
     record(log, [event("first", time.time())])
     with full_disk():
-        recorder = EventRecorder(log, 30, 50)
+        recorder = Recorder(log, 30, 50)
         for state in ("open", "closed"):
             recorder.record(event(state, time.time()))
         wait_for(lambda: "Cannot write the history" in notices.text)
@@ -229,7 +229,7 @@ def test_a_stuck_disk_holds_up_no_caller_and_fills_no_memory(log, monkeypatch):
     record(log, [event("first", time.time())])
     other = sqlite3.connect(log.path)
     other.execute("BEGIN EXCLUSIVE")
-    recorder = EventRecorder(log, 30, 50)
+    recorder = Recorder(log, 30, 50)
     for number in range(1_000):
         recorder.record(event(str(number), time.time()))
     assert len(recorder._waiting) <= 100
@@ -239,7 +239,7 @@ def test_a_stuck_disk_holds_up_no_caller_and_fills_no_memory(log, monkeypatch):
 
 
 def test_a_second_process_does_not_mix_in_its_states(log, notices):
-    first = EventRecorder(log, 30, 50)
+    first = Recorder(log, 30, 50)
     first.record(event("open", time.time()))
     wait_for(log.events)
     record(log, [event("closed", time.time())])

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from edge_fsdil import EdgeFsdilError
-from edge_fsdil.cameras.examples import read_examples
-from edge_fsdil.cameras.labels import Label, read_class_list, read_labels
-from edge_fsdil.cameras.pictures import prepare
-from edge_fsdil.cameras.region import Region
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.examples import read_examples
+from edge_fsdil.pictures.labels import Label, read_class_list, read_labels
+from edge_fsdil.pictures.region import Region
 from pictures import picture
 from rtsp import write_clip
 

@@ -5,9 +5,10 @@ import pytest
 
 from edge_fsdil import Classifier
 from edge_fsdil.head.vote import Linear
-from edge_fsdil.learning import guard, methods
-from edge_fsdil.learning.shots import Shots
+from edge_fsdil.learning import guard
+from edge_fsdil.prompts import methods
 from edge_fsdil.versions.store import Home
+from edge_fsdil.workbench.shots import Shots
 from pictures import picture, shots, write_folder
 
 

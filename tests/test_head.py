@@ -8,11 +8,11 @@ import pytest
 
 from edge_fsdil import Classifier
 from edge_fsdil.head.lda import Discriminants
-from edge_fsdil.head.sums import Looks, Sums, by_domain, pooled, pooled_patches, taught_ids
+from edge_fsdil.head.sums import Encoded, Sums, by_domain, pooled, pooled_patches, taught_ids
 from edge_fsdil.head.trial import tried
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear, voted
-from edge_fsdil.learning import learner
+from edge_fsdil.learning import next_version as learner
 from edge_fsdil.model.readout import cell_weights
 from edge_fsdil.versions.coherence import is_coherent
 from edge_fsdil.versions.store import Home
@@ -43,7 +43,7 @@ def counts(home):
 
 def looks_of(features, labels, random):
     views = features[:, None] + 0.01 * random.normal(size=(len(features), 2, 100))
-    return Looks(views.astype(np.float32), random.normal(size=(len(features), 2, 4, 3)).astype(np.float32), labels)
+    return Encoded(views.astype(np.float32), random.normal(size=(len(features), 2, 4, 3)).astype(np.float32), labels)
 
 
 def vote_of(features, labels, random):

@@ -5,8 +5,8 @@ import pytest
 
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.core.paths import engines_path
-from edge_fsdil.learning import pgo_ben
-from edge_fsdil.learning.augment import augment
+from edge_fsdil.prompts import pgo_ben
+from edge_fsdil.prompts.augment import augment
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots
 

@@ -11,17 +11,17 @@ from PIL import Image
 
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.learning import guard
-from edge_fsdil.learning.pgo_ben import PgoBen
-from edge_fsdil.learning.workbench import Workbench
-from edge_fsdil.site.held import HeldPicture, HeldPictures
-from edge_fsdil.site.lesson_job import LessonJob
-from edge_fsdil.site.states import StateTable
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.prompts.pgo_ben import PgoBen
+from edge_fsdil.teaching.held import HeldPicture, HeldPictures
+from edge_fsdil.teaching.lesson_job import LessonJob
 from edge_fsdil.versions.store import Home
 from edge_fsdil.versions.version import Origin
+from edge_fsdil.watching.states import StateTable
+from edge_fsdil.workbench.workbench import Workbench
 from pictures import CLASSES, picture, shots, write_folder
 
 

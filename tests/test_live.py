@@ -13,10 +13,10 @@ import pytest
 from camera import Lines, MjpegCamera
 from edge_fsdil import EdgeFsdilError, Site
 from edge_fsdil.cameras.address import CameraAddress
-from edge_fsdil.cameras.frame import Frame
-from edge_fsdil.cameras.likeness import is_blank
-from edge_fsdil.site.shots import require_real_picture
-from edge_fsdil.site.states import UNAVAILABLE, UNKNOWN, Debouncer, State, Unfamiliarity
+from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.likeness import is_blank
+from edge_fsdil.watching.capture import require_real_picture
+from edge_fsdil.watching.states import UNAVAILABLE, UNKNOWN, Debouncer, State, Unfamiliarity
 from pictures import picture
 
 

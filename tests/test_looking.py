@@ -11,7 +11,7 @@ from PIL import Image
 
 from camera import MjpegCamera, color_of, wait_for
 from edge_fsdil import Site
-from edge_fsdil.cameras.frame import Frame
+from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.folder import SiteFolder
 from pictures import contents
 from sites import editing, two_bays, write_site

@@ -6,8 +6,8 @@ from PIL import Image
 
 from edge_fsdil import Classifier
 from edge_fsdil.head.head import TOO_CLOSE, UNLIKE
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.versions.store import Home
+from edge_fsdil.workbench.shots import Shots
 from pictures import CLASSES, odd_picture, picture, shots, write_folder
 
 

@@ -3,7 +3,7 @@ import random
 import msgspec
 import pytest
 
-from edge_fsdil.site.odometer import FALLS, TOO_FAST, UNCLEAR, Odometer, Record
+from edge_fsdil.meters.odometer import FALLS, TOO_FAST, UNCLEAR, Odometer, Record
 from edge_fsdil.site.rules import Meter
 from wheels import answer
 

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.classifier.classifier import EngineSettings, answer
 from edge_fsdil.engines.encoder import reference_encoder, shared_encoder
+from edge_fsdil.pictures.crops import prepare
 from pictures import CLASSES, odd_picture, picture, shots
 from test_tensorrt import gpu  # noqa: F401
 

@@ -17,8 +17,8 @@ from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Reading, Site
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.states import State, StateTable
 from edge_fsdil.versions.store import Home
+from edge_fsdil.watching.states import State, StateTable
 from pictures import CLASSES, contents, picture, shots, write_folder
 from services import Running
 from sites import editing, two_bays, write_site

@@ -11,8 +11,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from camera import MjpegCamera, wait_for
-from edge_fsdil.site import starting
-from edge_fsdil.site.starting import Offer
+from edge_fsdil.teaching import starting
+from edge_fsdil.teaching.starting import Offer
 from pictures import picture
 from sites import two_bays, write_site
 

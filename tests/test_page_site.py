@@ -8,10 +8,11 @@ from playwright.sync_api import expect
 
 from camera import MjpegCamera, self_signed, wait_for
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.pictures import prepare
-from edge_fsdil.site import meters, starting
-from edge_fsdil.site.held import HeldPicture
-from edge_fsdil.site.starting import StartStatus
+from edge_fsdil.meters import meters
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.teaching import starting
+from edge_fsdil.teaching.held import HeldPicture
+from edge_fsdil.teaching.starting import StartStatus
 from hubs import Frigate, Supervisor
 from pictures import picture, shots
 from scenery import write_yard, yard

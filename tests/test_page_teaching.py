@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 from browsing import Owner
 from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier
-from edge_fsdil.learning import shots as lesson_shots
-from edge_fsdil.site import held
+from edge_fsdil.teaching import held
+from edge_fsdil.workbench import shots as lesson_shots
 from pictures import odd_picture, picture
 from scenery import busy_yard, write_yard, yard
 from sites import two_bays, write_site

@@ -12,11 +12,11 @@ from scipy.optimize import least_squares
 
 from camera import Lines, MjpegCamera
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.classifier.transfer import without_lone_shots
 from edge_fsdil.core.arrays import normalize
 from edge_fsdil.head.head import UNLIKE
 from edge_fsdil.head.sums import leading_axes, per_block
+from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.versions.file import encode_version, read_version
 from photographs import STATES, foreign, gauge, hidden, panel, taken_again, workshop, workshops
 from pictures import CLASSES, contents, shots, write_folder

@@ -12,13 +12,13 @@ import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from edge_fsdil import EdgeFsdilError
-from edge_fsdil.cameras.decoding import TooLargeError, decode
-from edge_fsdil.cameras.drawn import gate_picture
-from edge_fsdil.cameras.frame import Frame
-from edge_fsdil.cameras.pictures import prepare, to_image
-from edge_fsdil.cameras.pixels import opencv
-from edge_fsdil.cameras.region import Quad, Region
-from edge_fsdil.cameras.video import is_video, recording_frames
+from edge_fsdil.pictures.crops import prepare, to_image
+from edge_fsdil.pictures.decoding import TooLargeError, decode
+from edge_fsdil.pictures.drawn import gate_picture
+from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.pixels import opencv
+from edge_fsdil.pictures.region import Quad, Region
+from edge_fsdil.pictures.video import is_video, recording_frames
 from rtsp import write_clip
 
 SCENE = np.zeros((40, 60, 3), np.uint8)

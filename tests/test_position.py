@@ -9,16 +9,16 @@ from PIL import Image
 
 from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Site
-from edge_fsdil.cameras.frame import MOVED, OUT_OF_PICTURE, TORN, Frame
 from edge_fsdil.cameras.lending import BorrowedCamera
-from edge_fsdil.cameras.pictures import Cut
-from edge_fsdil.cameras.pixels import opencv
-from edge_fsdil.cameras.region import Region
-from edge_fsdil.cameras.shift import mapped
+from edge_fsdil.pictures.crops import Cut
+from edge_fsdil.pictures.frame import MOVED, OUT_OF_PICTURE, TORN, Frame
+from edge_fsdil.pictures.pixels import opencv
+from edge_fsdil.pictures.region import Region
+from edge_fsdil.pictures.shift import mapped
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.labelled import crop_views, labelled_views
-from edge_fsdil.site.position import Position
 from edge_fsdil.site.stored_scene import landmarks_file
+from edge_fsdil.watching.position import Position
 from pictures import shots
 from scenery import HEIGHT, SIGN, WIDTH, clutter, write_yard, yard
 from sites import record

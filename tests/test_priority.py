@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from edge_fsdil.site import priority
-from edge_fsdil.site.priority import NICENESS, EngineShare, inference_running, is_learning, learning_running
+from edge_fsdil.watching import priority
+from edge_fsdil.watching.priority import NICENESS, EngineShare, inference_running, is_learning, learning_running
 
 LEARNER = """
 import os, sys, threading, time
-from edge_fsdil.site.priority import behind_inference
+from edge_fsdil.watching.priority import behind_inference
 earlier = threading.Thread(target=time.sleep, args=[60], daemon=True)
 earlier.start()
 with behind_inference():

@@ -9,13 +9,13 @@ from PIL import Image
 
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Reading
-from edge_fsdil.site import meters as meters_module
-from edge_fsdil.site.digits import number_of
+from edge_fsdil.meters import meters as meters_module
+from edge_fsdil.meters.digits import number_of
+from edge_fsdil.meters.meters import Meters
+from edge_fsdil.meters.odometer import FALLS, TOO_FAST
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.meters import Meters
-from edge_fsdil.site.odometer import FALLS, TOO_FAST
 from edge_fsdil.site.rules import Meter
-from edge_fsdil.site.states import State, StateTable
+from edge_fsdil.watching.states import State, StateTable
 from pictures import CLASSES
 from services import Receiver, Running
 from sites import record, two_bays, write_site

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.cameras.labels import read_labels, read_spans
-from edge_fsdil.site.states import UNKNOWN, Debouncer, State
+from edge_fsdil.pictures.labels import read_labels, read_spans
+from edge_fsdil.watching.states import UNKNOWN, Debouncer, State
 from pictures import odd_picture, picture
 from sites import record, two_bays, write_site
 

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.frame import Frame
-from edge_fsdil.cameras.pictures import prepare, to_pixels
-from edge_fsdil.cameras.region import Quad, Region, within
 from edge_fsdil.cameras.scene import Scene
-from edge_fsdil.cameras.shift import MIDDLE
-from edge_fsdil.site.commands import accept
+from edge_fsdil.pictures.crops import prepare, to_pixels
+from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.region import Quad, Region, within
+from edge_fsdil.pictures.shift import MIDDLE
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.position import Position
 from edge_fsdil.site.stored_scene import landmarks_file
+from edge_fsdil.teaching.commands import accept
+from edge_fsdil.watching.position import Position
 from pictures import CLASSES, shots, write_folder
 from scenery import SIGN, busy_yard, write_yard, yard
 

@@ -12,12 +12,12 @@ from PIL import Image
 from scipy import stats
 
 from edge_fsdil import Classifier, EdgeFsdilError, Score, Site
-from edge_fsdil.cameras.frame import MOVED, Frame
 from edge_fsdil.cli import score as command
 from edge_fsdil.learning.report import Answered, Cost
 from edge_fsdil.measure.plots import plot_score
+from edge_fsdil.pictures.frame import MOVED, Frame
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.position import Position
+from edge_fsdil.watching.position import Position
 from hubs import Frigate
 from pictures import contents, picture, shots, write_folder
 from scenery import write_yard, yard

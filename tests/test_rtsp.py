@@ -12,7 +12,7 @@ import pytest
 
 from camera import color_of, open_camera, self_signed, trouble_of, wait_for
 from edge_fsdil.cameras import devices, streams
-from edge_fsdil.cameras.frame import Pace
+from edge_fsdil.pictures.frame import Pace
 from pictures import picture
 from rtsp import HAS_SERVER, RtspServer, write_clip
 
@@ -123,7 +123,7 @@ def looks_at(path, fps, monkeypatch):
     """Plays a clip of 25 frames a second on a pretended clock. Gives the looks, and how many packets were decoded."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(streams, "time", clock)
-    monkeypatch.setattr("edge_fsdil.cameras.frame.time", clock)
+    monkeypatch.setattr("edge_fsdil.pictures.frame.time", clock)
     with closing(av.open(str(path))) as container:
         decoder, looks, decoded = (
             streams.SparingDecoder(container.streams.video[0].codec_context, Pace(fps)),

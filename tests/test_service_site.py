@@ -10,13 +10,13 @@ from PIL import Image
 
 from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.cameras.frame import Frame
-from edge_fsdil.cameras.pictures import Crop
-from edge_fsdil.outputs.history import Event
-from edge_fsdil.site import held
+from edge_fsdil.outputs.history import Change
+from edge_fsdil.pictures.crops import Crop
+from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.held import HeldPicture, HeldPictures, Moments, group_by_look
-from edge_fsdil.site.states import Reading, State, StateTable
+from edge_fsdil.teaching import held
+from edge_fsdil.teaching.held import HeldPicture, HeldPictures, Moments, group_alike
+from edge_fsdil.watching.states import Reading, State, StateTable
 from edge_fsdil.web.watching import timelines
 from pictures import picture
 from sites import editing, record, two_bays, write_site
@@ -142,7 +142,7 @@ def test_a_rare_state_outlasts_any_number_of_common_ones():
     for index in range(2000):
         look = (rare if index == 50 else other if index % 400 == 0 else common) + random.normal(0, 0.02, 64)
         moments.consider(look / np.linalg.norm(look), lambda at=index: HeldPicture("gate", "gate", None, at, None, b""))
-    groups = [[moments.kept[row].time for row in group] for group in group_by_look(moments.looks)]
+    groups = [[moments.kept[row].time for row in group] for group in group_alike(moments.signatures)]
     assert len(moments.kept) == 12 and len(groups) == 3 and [50] in groups
 
 
@@ -175,7 +175,7 @@ def test_all_that_is_held_stays_within_its_bound_at_400_views(quick_home, tmp_pa
 
 def test_a_timeline_is_bounded_and_its_totals_are_exact():
     def event(start, end, label):
-        return Event(start, end, "gate", "yard", "gate", label, label, True, 1.0, 1)
+        return Change(start, end, "gate", "yard", "gate", label, label, True, 1.0, 1)
 
     flicker = [event(second, second + 1, ("open", "shut")[second % 2]) for second in range(40_000)]
     late = [event(50_000, 55_000, "open"), event(55_000, 55_001, "shut"), event(55_001, 90_000, "open")]

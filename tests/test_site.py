@@ -78,7 +78,7 @@ def test_a_running_site_follows_edits_lessons_and_a_lost_camera(tmp_path, home, 
 
 
 def test_cameras_take_turns_when_the_engine_cannot_keep_up(tmp_path, home, yard, camera, monkeypatch):
-    monkeypatch.setattr("edge_fsdil.site.frame_loop.answer", lambda *given: time.sleep(0.01) or answer(*given))
+    monkeypatch.setattr("edge_fsdil.watching.frame_loop.answer", lambda *given: time.sleep(0.01) or answer(*given))
     folder = write_site(tmp_path / "site", yard.url, home, skip_unchanged=0)
     with editing(folder) as (cameras, views):
         cameras["porch"] = {"source": camera.url}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from edge_fsdil import EdgeFsdilError, Site
-from edge_fsdil.cameras.region import Quad, Region
+from edge_fsdil.pictures.region import Quad, Region
 from edge_fsdil.site.config import read_setup
 from edge_fsdil.site.folder import SiteFolder
 from services import Running

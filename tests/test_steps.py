@@ -14,16 +14,16 @@ from edge_fsdil.engines.interface import REFERENCE, Recipe
 from edge_fsdil.engines.pytorch import TorchLearner
 from edge_fsdil.engines.selection import Towers, select
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.methods import Task
-from edge_fsdil.learning.optimizer import beta_shares
-from edge_fsdil.learning.pgo_ben import PgoBen
-from edge_fsdil.learning.prompt_model import PromptModel, stacked, starting_state, stored
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots
-from edge_fsdil.learning.vprompt import VPrompt
 from edge_fsdil.model.inputs import pack_texts
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.tower import MASK_ALIGNMENT, make_tower
+from edge_fsdil.prompts.methods import Task
+from edge_fsdil.prompts.optimizer import beta_shares
+from edge_fsdil.prompts.pgo_ben import PgoBen
+from edge_fsdil.prompts.prompt_model import PromptModel, stacked, starting_state, stored
+from edge_fsdil.prompts.vprompt import VPrompt
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import Shots
 from pictures import CLASSES, picture, shots
 
 

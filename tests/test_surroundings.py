@@ -19,7 +19,7 @@ from edge_fsdil.core import process
 from edge_fsdil.core.paths import downloads_path
 from edge_fsdil.model import checkpoints
 from edge_fsdil.model.loading import obtain_backbone
-from edge_fsdil.site import starting
+from edge_fsdil.teaching import starting
 from pictures import picture
 
 

@@ -4,12 +4,12 @@ import pytest
 
 from camera import wait_for
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.classifier.lesson import Lesson
-from edge_fsdil.site.held import HeldPicture, HeldPictures
-from edge_fsdil.site.lesson_job import LessonJob
-from edge_fsdil.site.states import StateTable
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.teaching.held import HeldPicture, HeldPictures
+from edge_fsdil.teaching.lesson_job import LessonJob
+from edge_fsdil.watching.states import StateTable
 from pictures import picture, shots, write_folder
 
 

@@ -13,7 +13,7 @@ from fastapi.testclient import TestClient
 from edge_fsdil.outputs import state_counters
 from edge_fsdil.outputs.totals import Step
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.states import State, StateTable
+from edge_fsdil.watching.states import State, StateTable
 from edge_fsdil.web import totals as routes
 from recorded import BERLIN, HOUR, at, history
 from sites import write_site

@@ -176,7 +176,7 @@ def test_pooled_patches_are_the_originals_own(tmp_path, size):
 @pytest.mark.parametrize(("kind", "layers"), [("clip", 1), ("clip", 8), ("mean-pooled clip", 3)])
 def test_every_graph_that_classifies_matches_pytorch(tmp_path, monkeypatch, kind, layers):
     monkeypatch.setattr("edge_fsdil.model.readout._CELL_CHANNELS", 12)  # which does not divide the width
-    monkeypatch.setattr("edge_fsdil.model.readout._LOOK_CHANNELS", 5)
+    monkeypatch.setattr("edge_fsdil.model.readout._SIGNATURE_CHANNELS", 5)
     folder = KINDS[kind](tmp_path / "backbone", **{"layers": layers} if kind == "clip" else {})
     recipe = Recipe(
         obtain_backbone(str(folder)), Choice("onnxruntime", "fp32", "cpu"), "inference", load_device_config("cpu")

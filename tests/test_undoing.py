@@ -3,13 +3,13 @@
 import pytest
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.classifier.lesson import Lesson
+from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.held import HeldPicture, HeldPictures
-from edge_fsdil.site.lesson_job import LessonJob
-from edge_fsdil.site.states import StateTable
+from edge_fsdil.teaching.held import HeldPicture, HeldPictures
+from edge_fsdil.teaching.lesson_job import LessonJob
 from edge_fsdil.versions import store
+from edge_fsdil.watching.states import StateTable
 from pictures import CLASSES, odd_picture, picture, shots
 from sites import write_site
 

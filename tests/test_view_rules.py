@@ -7,7 +7,7 @@ from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Prediction
 from edge_fsdil.outputs import mqtt_state
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.states import BELOW_LEAST, Debouncer, State, confident
+from edge_fsdil.watching.states import BELOW_LEAST, Debouncer, State, confident
 from services import Mosquitto, Receiver, Running
 from sites import write_site
 from staged import Listener

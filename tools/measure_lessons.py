@@ -24,13 +24,13 @@ import numpy as np
 from PIL import Image
 
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.drawn import gate_picture
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.classifier.transfer import merge_versions
 from edge_fsdil.core.arrays import Array, chunks
-from edge_fsdil.learning.shots import choose_shots
 from edge_fsdil.measure.protocol import Stage, domain_protocol
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.drawn import gate_picture
+from edge_fsdil.workbench.shots import choose_shots
 
 SHOTS, FLIPPED = 4, 0.1
 

@@ -18,11 +18,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.folders import picture_files
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.core.arrays import Array, chunks
 from edge_fsdil.head.corrections import sketch_of
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.folders import picture_files
 from edge_fsdil.versions.version import Version
 
 DECODED_SIZE, SHOWN_SIZE = 56, 168

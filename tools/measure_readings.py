@@ -30,8 +30,8 @@ import tomlkit
 from PIL import Image
 
 from edge_fsdil import Classifier, Prediction
-from edge_fsdil.cameras.folders import class_folders
-from edge_fsdil.site.odometer import Odometer, Record
+from edge_fsdil.meters.odometer import Odometer, Record
+from edge_fsdil.pictures.folders import class_folders
 from edge_fsdil.site.rules import Meter
 
 DIGITS, SHOTS = list("0123456789"), 4

@@ -33,11 +33,11 @@ import tomlkit
 from PIL import Image
 
 from edge_fsdil import Classifier, Site
-from edge_fsdil.cameras.drawn import LIGHTS, STATES, gate_picture
-from edge_fsdil.cameras.region import Quad
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.engines import hardware
 from edge_fsdil.model.backbone import SMALL_BACKBONE
+from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
+from edge_fsdil.pictures.region import Quad
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from camera import Lines, MjpegCamera, wait_for

@@ -25,25 +25,25 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from edge_fsdil.cameras.folders import subfolders
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.cameras.scene import Scene
 from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.framing import Framing
-from edge_fsdil.learning.learner import learn
-from edge_fsdil.learning.methods import METHODS
+from edge_fsdil.learning.next_version import learn
 from edge_fsdil.learning.regions import with_found_region
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots
-from edge_fsdil.learning.workbench import Workbench
 from edge_fsdil.measure.protocol import Mark, Stage, domain_protocol, outcomes, owners_part
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
-from edge_fsdil.site.held import UNSURE_BELOW
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.folders import subfolders
+from edge_fsdil.prompts.methods import METHODS
+from edge_fsdil.teaching.held import UNSURE_BELOW
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+from edge_fsdil.workbench.framing import Framing
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import Shots
+from edge_fsdil.workbench.workbench import Workbench
 
 SHOTS, FOREIGN, HIDDEN = 4, 24, 60  # for each class; of each other set; in all
 SURE, ASKED = 0.9, 8

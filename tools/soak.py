@@ -25,9 +25,9 @@ import httpx
 import tomlkit
 
 from edge_fsdil import Classifier, Site
-from edge_fsdil.cameras.drawn import STATES, gate_picture
 from edge_fsdil.model.backbone import SMALL_BACKBONE
-from edge_fsdil.outputs.history import Event, EventLog
+from edge_fsdil.outputs.history import Change, History
+from edge_fsdil.pictures.drawn import STATES, gate_picture
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from camera import MjpegCamera, free_port
@@ -55,7 +55,7 @@ def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
 class Soak:
     def __init__(self, scratch: Path, seed: int, parts: ExitStack) -> None:
         self.site, self.clock, self.random = scratch / "site", scratch / "clock", random.Random(seed)
-        self.history, self.numbers, self.api = EventLog(self.site), count(1), Api(free_port())
+        self.history, self.numbers, self.api = History(self.site), count(1), Api(free_port())
         # What has been acknowledged.
         self.gate, self.states, self.corrections = "gate", list[str](), 0
         self.views, self.removed, self.comments, self.rows = list[str](), set[str](), list[str](), set[Any]()
@@ -182,7 +182,7 @@ class Soak:
 
     def undelivered(self) -> int:
         """A row that repeats its view's state only marks that the clock was set."""
-        changes, last = list[Event](), dict[str, str]()
+        changes, last = list[Change](), dict[str, str]()
         for event in self.history.events():
             changes += [event] * (last.get(event.view) != event.state)
             last[event.view] = event.state

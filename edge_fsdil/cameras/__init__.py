@@ -1,1 +1,1 @@
-"""Cameras, recordings and pictures, and the one crop. No PyTorch."""
+"""Live sources, and following one that moves."""

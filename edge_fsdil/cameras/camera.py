@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Protocol
 
 from edge_fsdil.cameras import devices
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, LoginError
-from edge_fsdil.cameras.frame import LEAST_READ_SECONDS, OPEN_SECONDS, Frame, Pace, Reader
-from edge_fsdil.cameras.likeness import THUMBNAIL_SIZE, is_blank
-from edge_fsdil.cameras.pixels import Pixels
-from edge_fsdil.cameras.video import recording_frames
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.pictures.frame import LEAST_READ_SECONDS, OPEN_SECONDS, Frame, Pace, Reader
+from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, is_blank
+from edge_fsdil.pictures.pixels import Pixels
+from edge_fsdil.pictures.video import recording_frames
 
 if TYPE_CHECKING:
     from edge_fsdil.cameras.web_cameras import WebCamera

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edge_fsdil.cameras.address import CameraSettings
-from edge_fsdil.cameras.frame import LEAST_READ_SECONDS, OPEN_SECONDS, Pace, Reader
-from edge_fsdil.cameras.pixels import ArrayPixels, has_gstreamer, opencv, to_8_bits
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_order
 from edge_fsdil.core.release import major_minor
+from edge_fsdil.pictures.frame import LEAST_READ_SECONDS, OPEN_SECONDS, Pace, Reader
+from edge_fsdil.pictures.pixels import ArrayPixels, has_gstreamer, opencv, to_8_bits
 
 _VIDEO_DEVICES = Path("/sys/class/video4linux")
 _STABLE_NAMES = Path("/dev/v4l/by-id")

@@ -13,12 +13,12 @@ import httpx
 import msgspec
 
 from edge_fsdil.cameras.address import CameraSettings, LoginError
-from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.pinning import pin_path
 from edge_fsdil.cameras.served import AnswerError, ListedCamera, ServedCamera
 from edge_fsdil.cameras.web_cameras import decode_picture
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_CAMERAS
+from edge_fsdil.pictures.frame import Frame
 
 _OPEN_PORT, _LOGIN_PORT = 5000, 8971
 _STATS_SECONDS = 5.0

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_fsdil.cameras.pixels import opencv
-from edge_fsdil.cameras.region import Area, corners_of, turned_points
-from edge_fsdil.cameras.shift import MIDDLE, Shift, step
 from edge_fsdil.core.arrays import Array
+from edge_fsdil.pictures.pixels import opencv
+from edge_fsdil.pictures.region import Area, corners_of, turned_points
+from edge_fsdil.pictures.shift import MIDDLE, Shift, step
 
 GRID = 400  # a frame is squeezed to this square, whatever its shape
 MOST_LANDMARKS, FEWEST_LANDMARKS = 400, 14  # unrelated pictures seldom share more than 6

@@ -17,10 +17,10 @@ from filelock import FileLock, Timeout
 
 from edge_fsdil.cameras.address import CameraAddress
 from edge_fsdil.cameras.camera import Camera
-from edge_fsdil.cameras.frame import Frame
-from edge_fsdil.cameras.pixels import ArrayPixels
-from edge_fsdil.cameras.shift import Shift
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.pixels import ArrayPixels
+from edge_fsdil.pictures.shift import Shift
 
 _Answer = TypeVar("_Answer")
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_fsdil.cameras.frame import MOVED, TORN, Frame
 from edge_fsdil.cameras.landmarks import FEWEST_LANDMARKS, GRID, SMALLEST_SHIFT, Landmarks, mended
-from edge_fsdil.cameras.pixels import Pixels
-from edge_fsdil.cameras.region import Area, turned_points
-from edge_fsdil.cameras.shift import MIDDLE, Shift, ShiftedPixels
 from edge_fsdil.core.arrays import Array, evenly
+from edge_fsdil.pictures.frame import MOVED, TORN, Frame
+from edge_fsdil.pictures.pixels import Pixels
+from edge_fsdil.pictures.region import Area, turned_points
+from edge_fsdil.pictures.shift import MIDDLE, Shift, ShiftedPixels
 
 MOST_TIED, MOST_ASSUMED = 6, 2
 

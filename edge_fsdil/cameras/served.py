@@ -11,11 +11,11 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from edge_fsdil.cameras.frame import Pace, Reader
 from edge_fsdil.cameras.web_cameras import WebCamera
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_UPLOAD_BYTES
 from edge_fsdil.core.names import name_order, quoted
+from edge_fsdil.pictures.frame import Pace, Reader
 
 _LIST_SECONDS = 30.0  # a missing camera is tried every second, and the list can be megabytes
 

@@ -11,10 +11,10 @@ from urllib.parse import quote, urlsplit
 import av
 
 from edge_fsdil.cameras.address import CameraSettings
-from edge_fsdil.cameras.frame import LEAST_READ_SECONDS, MAX_FRAME_PIXELS, OPEN_SECONDS, Pace, Reader
 from edge_fsdil.cameras.pinning import pinning_context, shown_certificate
-from edge_fsdil.cameras.video import open_container, video_pixels, video_stream
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.pictures.frame import LEAST_READ_SECONDS, MAX_FRAME_PIXELS, OPEN_SECONDS, Pace, Reader
+from edge_fsdil.pictures.video import open_container, video_pixels, video_stream
 
 QUICK_START = {"analyzeduration": "1", "fpsprobesize": "0"}  # FFmpeg would watch for seconds before the first frame
 

@@ -12,13 +12,13 @@ import httpx
 import simplejpeg
 
 from edge_fsdil.cameras.address import CameraSettings, Login, LoginError
-from edge_fsdil.cameras.decoding import TooLargeError, decode
-from edge_fsdil.cameras.frame import LEAST_READ_SECONDS, MAX_FRAME_PIXELS, OPEN_SECONDS, Pace, Reader
 from edge_fsdil.cameras.pinning import pinning_context
-from edge_fsdil.cameras.pixels import ImagePixels, Pixels
-from edge_fsdil.cameras.video import open_container, video_stream
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_UPLOAD_BYTES
+from edge_fsdil.pictures.decoding import TooLargeError, decode
+from edge_fsdil.pictures.frame import LEAST_READ_SECONDS, MAX_FRAME_PIXELS, OPEN_SECONDS, Pace, Reader
+from edge_fsdil.pictures.pixels import ImagePixels, Pixels
+from edge_fsdil.pictures.video import open_container, video_stream
 
 _LEAST_POLL_SECONDS = 0.1  # between two snapshots; asking faster overwhelms small cameras
 _STALE_SECONDS = 1.0  # the rest that makes the pictures old which a camera has in store

@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import stamp_of
@@ -23,11 +22,12 @@ from edge_fsdil.engines.table import beyond_int8
 from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.correction import corrected
 from edge_fsdil.learning.label_set import child_of, with_classes
-from edge_fsdil.learning.shots import VIEWS, view_of
-from edge_fsdil.learning.workbench import Progress, Workbench
+from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import Home, UnreadableError
 from edge_fsdil.versions.version import Version
+from edge_fsdil.workbench.shots import VIEWS, view_of
+from edge_fsdil.workbench.workbench import Progress, Workbench
 
 RETRY_SECONDS = 2.0
 
@@ -67,7 +67,7 @@ class Prediction:
 @dataclass(frozen=True, eq=False)
 class Answer:
     prediction: Prediction
-    look: Array  # a short unit vector that is alike for pictures that look alike, whatever the version
+    signature: Array  # a short unit vector that is alike for pictures that look alike, whatever the version
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,8 @@ class VersionInfo:
 def answer(version: Version, encoder: Encoder, images: Array, threshold: float | Sequence[float] = 1.0) -> list[Answer]:
     """For images [batch, size, size, 3], with one `unknown_threshold` for all or one for each."""
     thresholds = threshold if isinstance(threshold, Sequence) else [threshold] * len(images)
-    judged, looks, entropies = encoder.answer(version.graph, version.prompts, version.head, images, thresholds)
-    return [Answer(*each) for each in zip(predictions_of(version, judged, entropies), looks, strict=True)]
+    judged, signatures, entropies = encoder.answer(version.graph, version.prompts, version.head, images, thresholds)
+    return [Answer(*each) for each in zip(predictions_of(version, judged, entropies), signatures, strict=True)]
 
 
 def predictions_of(version: Version, judged: Judged, entropies: Array | None = None) -> list[Prediction]:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edge_fsdil import cameras
-from edge_fsdil.cameras.region import Quad, within
+from edge_fsdil import pictures
 from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.classifier.transfer import without_lone_shots
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -21,10 +20,11 @@ from edge_fsdil.engines.encoder import Runtime, runtime_of
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.selection import passing_verdict, select
 from edge_fsdil.head.head import REASONS
-from edge_fsdil.learning.framing import Framing
 from edge_fsdil.model.inputs import prompt_inputs
 from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of
+from edge_fsdil.pictures.region import Quad, within
 from edge_fsdil.versions.version import Version
+from edge_fsdil.workbench.framing import Framing
 
 _DESCRIPTION = "model.json"
 _BUILT_FILES = [f"{tower}.{kind}" for tower in ("image", "text") for kind in ("onnx", "weights", "engine")]
@@ -63,7 +63,7 @@ def export_model(
 
     sources = {name.replace(version.graph, "image"): folder_of(recipe) / name for name in verdict.files}
     sources |= {path.name: path for path in shipped("export").iterdir() if path.is_file()}
-    sources["squares.py"] = Path(cameras.__file__).with_name("squares.py")
+    sources["squares.py"] = Path(pictures.__file__).with_name("squares.py")
     make_private_folder(out)
     for name, source in sources.items():
         with replacing(out / name) as partial:

@@ -15,8 +15,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edge_fsdil.cameras.pictures import Color
-from edge_fsdil.cameras.region import Region
 from edge_fsdil.classifier.classifier import ClassifierStore, answer, known_spelling
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.core.files import locked, write_atomically
@@ -27,18 +25,20 @@ from edge_fsdil.learning import label_set
 from edge_fsdil.learning.advice import Flags, advice_for
 from edge_fsdil.learning.answers import answers_and_suspects, checked_answers
 from edge_fsdil.learning.correction import carried_corrections
-from edge_fsdil.learning.framing import Framing
 from edge_fsdil.learning.guard import NOT_FINITE
-from edge_fsdil.learning.learner import Learned, are_right, has_prompts_to_try, judged_pictures, learn, percent
-from edge_fsdil.learning.methods import METHODS, method_for
+from edge_fsdil.learning.next_version import Learned, are_right, has_prompts_to_try, judged_pictures, learn, percent
 from edge_fsdil.learning.regions import tighter_region, with_found_region
 from edge_fsdil.learning.report import Advice, Answered, Score
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import PicturesByClass, Shots
-from edge_fsdil.learning.workbench import Progress
+from edge_fsdil.pictures.crops import Color
+from edge_fsdil.pictures.region import Region
+from edge_fsdil.prompts.methods import METHODS, method_for
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import CORRECTION, DROPPING, RENAMING, Home
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+from edge_fsdil.workbench.framing import Framing
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import PicturesByClass, Shots
+from edge_fsdil.workbench.workbench import Progress
 
 _FIRST_COMPARED, _MOST_COMPARED = 3, 16  # shots, with FP32; the rest only if it makes a difference to the first
 _TIE = 0.1  # between two classes this close in probability, any rounding decides

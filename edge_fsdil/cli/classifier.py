@@ -5,10 +5,10 @@ from typing import Annotated
 from typer import Argument
 
 from edge_fsdil import EdgeFsdilError, Site, SiteStatus, Status
-from edge_fsdil.cameras.region import parse_area
 from edge_fsdil.cli.options import View, Which
 from edge_fsdil.cli.output import emit, note, report, say, table
 from edge_fsdil.core.names import quoted
+from edge_fsdil.pictures.region import parse_area
 
 ClassName = Annotated[str, Argument(help="The class.")]
 

@@ -6,12 +6,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from edge_fsdil import Classifier, LearnResult
-from edge_fsdil.cameras.drawn import LIGHTS, STATES, gate_picture
-from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.cli import options
 from edge_fsdil.cli.guided import preview
 from edge_fsdil.cli.output import emit, note, progress_bar, say
 from edge_fsdil.core.arrays import Array
+from edge_fsdil.pictures.crops import Crop
+from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
 
 _SHOTS, _TEST_PICTURES = 4, 6
 

@@ -13,11 +13,11 @@ from rich.style import Style
 from rich.text import Text
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.cli.output import console, note
 from edge_fsdil.core.limits import MAX_CAMERA_SHOTS
 from edge_fsdil.core.names import quoted
-from edge_fsdil.site.shots import open_camera, take_shots
+from edge_fsdil.pictures.crops import Crop
+from edge_fsdil.watching.capture import open_camera, take_shots
 
 DEFAULT_SHOTS = 4
 _PREVIEW_COLUMNS = 24

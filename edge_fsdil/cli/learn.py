@@ -12,8 +12,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, BadParameter, Exit, Option
 
 from edge_fsdil import Classifier, EdgeFsdilError, LearnResult
-from edge_fsdil.cameras.examples import read_class, read_examples
-from edge_fsdil.cameras.labels import read_class_list
+from edge_fsdil.api import framing_of
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.classifier.transfer import merge_versions
 from edge_fsdil.cli import guided, options
@@ -22,17 +21,18 @@ from edge_fsdil.cli.output import emit, note, progress_bar, report, say, show_ad
 from edge_fsdil.core.names import clean_class_names, name_key, name_order, quoted
 from edge_fsdil.core.paths import expanded
 from edge_fsdil.learning.guard import costs_in_words
-from edge_fsdil.learning.methods import method_for
-from edge_fsdil.learning.shots import choose_shots
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, SMALL_BACKBONE
-from edge_fsdil.site.api import framing_of
+from edge_fsdil.pictures.examples import read_class, read_examples
+from edge_fsdil.pictures.labels import read_class_list
+from edge_fsdil.prompts.methods import method_for
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.flags import flags_of
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.labelled import crop_views, labelled_views
-from edge_fsdil.site.priority import behind_inference
-from edge_fsdil.site.shots import open_camera, remember_camera, require_real_picture
 from edge_fsdil.versions.store import Home
+from edge_fsdil.watching.capture import open_camera, remember_camera, require_real_picture
+from edge_fsdil.watching.priority import behind_inference
+from edge_fsdil.workbench.shots import choose_shots
 
 NOT_ACTIVATED = 3
 _MOST_HELD_OUT = 50  # per class, of what --shots leaves over

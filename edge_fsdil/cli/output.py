@@ -18,7 +18,7 @@ from rich.table import Table
 
 from edge_fsdil.core.names import printable
 from edge_fsdil.learning.report import Advice
-from edge_fsdil.learning.workbench import Progress
+from edge_fsdil.workbench.workbench import Progress
 
 _MOST_FOLDED = 500  # rows; fitting a table to the terminal takes a millisecond for each
 _MOST_QUEUED = 2_000  # lines; every view of a large site may change at once

@@ -12,7 +12,7 @@ from edge_fsdil import EdgeFsdilError
 from edge_fsdil.cli import options
 from edge_fsdil.cli.output import emit, note, report, say, table
 from edge_fsdil.core.names import find_name, quoted
-from edge_fsdil.outputs.history import Event, EventLog, parse_since
+from edge_fsdil.outputs.history import Change, History, parse_since
 from edge_fsdil.outputs.spreadsheet import local_time
 from edge_fsdil.outputs.totals import StateTotal, Step, totals_as_csv
 from edge_fsdil.site.folder import SiteFolder
@@ -35,7 +35,7 @@ def events(
     """The changes of state that `serve` has recorded, oldest first."""
     options.at_most_one(csv=as_spreadsheet or None, json=where.as_json or None)
     site = SiteFolder(where.folder, {})
-    if not (history := EventLog(site.path)).path.exists():
+    if not (history := History(site.path)).path.exists():
         site.require_started()
     if view is not None:
         view = find_name(view, dict.fromkeys([*history.views(), *site.setup().views]), "view")
@@ -98,7 +98,7 @@ def retire(
     report({"name": device.name, "topics": topics}, where.as_json, f"Removed {device.name!r} and its {topics} topics.")
 
 
-def _print_changes(changes: Iterable[Event], with_view: bool) -> None:
+def _print_changes(changes: Iterable[Change], with_view: bool) -> None:
     event = None
     for event in changes:
         length = _length(event.seconds) + (" so far" if event.ongoing else "")

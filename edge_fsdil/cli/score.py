@@ -15,7 +15,7 @@ from edge_fsdil.cli.output import emit, note, progress_bar, say, show_advice, ta
 from edge_fsdil.core.files import make_private_folder, write_atomically
 from edge_fsdil.learning.report import THRESHOLDS, Answered, Cost, Tally, worst
 from edge_fsdil.outputs.spreadsheet import as_csv
-from edge_fsdil.site.scoring import score_table
+from edge_fsdil.watching.scoring import score_table
 
 _MOST_ROWS, _MOST_MISTAKES, _MOST_CONFUSIONS = 50, 20, 3
 

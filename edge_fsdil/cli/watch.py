@@ -18,16 +18,16 @@ from typer import Argument, BadParameter, Option
 
 from edge_fsdil import EdgeFsdilError, Reading
 from edge_fsdil.cameras.address import CameraAddress
-from edge_fsdil.cameras.playback import listed_files
-from edge_fsdil.cameras.video import is_video
 from edge_fsdil.cli import options
 from edge_fsdil.cli.output import emit, note, queued_output, say
 from edge_fsdil.core.names import name_order, quoted
+from edge_fsdil.meters.meters import Meters, MeterState
 from edge_fsdil.outputs.spreadsheet import as_csv
+from edge_fsdil.pictures.playback import listed_files
+from edge_fsdil.pictures.video import is_video
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.frame_loop import FrameLoop
-from edge_fsdil.site.meters import Meters, MeterState
-from edge_fsdil.site.states import Lasted, Row, StateTable, lasted_states, only_changes
+from edge_fsdil.watching.frame_loop import FrameLoop
+from edge_fsdil.watching.states import Lasted, Row, StateTable, lasted_states, only_changes
 
 _REPEAT_SECONDS = 1.0  # without --json, a lone view's unchanged reading is printed this seldom
 _TABLE_FPS = 10  # looks for each second of a video whose camera sets no `fps`

@@ -9,20 +9,18 @@ import msgspec
 import numpy as np
 import torch
 
-from edge_fsdil.cameras.drawn import LIGHTS, STATES, gate_picture
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.core.arrays import Array, Arrays, chunks, normalize
 from edge_fsdil.core.child import Send
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.engines import classifying
 from edge_fsdil.engines.cache import Verdict, file_checks
+from edge_fsdil.engines.gradients import Learner
 from edge_fsdil.engines.interface import Reader, Recipe, tower_of
-from edge_fsdil.engines.learner import Learner
 from edge_fsdil.engines.pytorch import TorchLearner, TorchReader
 from edge_fsdil.engines.table import build_files, open_engines
 from edge_fsdil.head.corrections import Point
 from edge_fsdil.head.head import Head, judged
-from edge_fsdil.head.sums import Lessons, Looks, Spans
+from edge_fsdil.head.sums import Encoded, Lessons, Spans
 from edge_fsdil.head.trial import tried
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear, voted
@@ -30,6 +28,8 @@ from edge_fsdil.model.inputs import PROMPT_LENGTH, pack_texts, prompt_inputs
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of
 from edge_fsdil.model.tower import Tower, Weights, make_tower, tower_shape
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
 
 EMBEDDINGS, POOLED, DIFFERENCES, GRADIENTS = "embeddings", "pooled patches", "differences between states", "gradients"
 PATCHES, ANSWERS = "single patches", "answers"
@@ -106,8 +106,8 @@ def _sample_head(features: Array, patches: Array, spans: Spans) -> Head:
     class_ids, no_names, lessons = np.arange(len(features)), Linear.empty(1), Lessons()
     for step in (1, 2):
         views = np.stack([class_ids, np.roll(class_ids, step)], axis=1)
-        looks = Looks(features[views], patches[views], class_ids)
-        lessons += tried(lessons, str(step), looks, class_ids, looks, no_names, spans, Tuning())[:1]
+        encoded = Encoded(features[views], patches[views], class_ids)
+        lessons += tried(lessons, str(step), encoded, class_ids, encoded, no_names, spans, Tuning())[:1]
     linear = voted(lessons, no_names, class_ids, spans, Tuning())
     point = Point.of("1", 0, features[[0, 0, 0, 1]], spans)
     return Head(class_ids, linear, lessons, (point,), spans, Tuning())

@@ -20,6 +20,6 @@ def outputs_of(
 ) -> dict[str, Tensor]:
     """A picture's `answers` are what the head made of it, and then its look."""
     blocks = blocks_of(backbone.architecture, graph)
-    features, patches, looks = read_out(xp, backbone, blocks, tapped, embedding)
-    answers = xp.concatenate([judged(xp, given, features, patches, spans_of(blocks)), looks], axis=1)
+    features, patches, signatures = read_out(xp, backbone, blocks, tapped, embedding)
+    answers = xp.concatenate([judged(xp, given, features, patches, spans_of(blocks)), signatures], axis=1)
     return {ANSWERS: answers, FEATURES: features, PATCHES: patches}

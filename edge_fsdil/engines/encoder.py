@@ -20,7 +20,7 @@ from edge_fsdil.engines.selection import Towers, open_checked, select
 from edge_fsdil.head.head import Head, Judged
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
-from edge_fsdil.model.readout import CLASSIFYING, PROMPTED, WHOLE, blocks_of, look_width, patch_channels, spans_of
+from edge_fsdil.model.readout import CLASSIFYING, PROMPTED, WHOLE, blocks_of, patch_channels, signature_width, spans_of
 
 _PADDING_STEP = 8
 
@@ -51,7 +51,7 @@ class Runtime:
 
 class Answered(NamedTuple):
     judged: Judged
-    looks: Array  # short unit vectors that are alike for pictures that look alike, whatever the head
+    signatures: Array  # short unit vectors that are alike for pictures that look alike, whatever the head
     entropies: Array | None  # of each picture's mixture, for a pool of prompts
 
 
@@ -81,7 +81,7 @@ class Encoder:
     def answer(self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float]) -> Answered:
         """With an `unknown_threshold` for each image."""
         (answers,), entropies = self._run(graph, prompts, head, images, thresholds, [ANSWERS])
-        return Answered(head.unpacked(answers), answers[:, -look_width(self._shape.width) :], entropies)
+        return Answered(head.unpacked(answers), answers[:, -signature_width(self._shape.width) :], entropies)
 
     def see(self, prompts: Prompts, images: Array) -> tuple[Array, Array]:
         """The features of every block, and the patches."""

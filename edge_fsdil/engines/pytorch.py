@@ -14,8 +14,8 @@ from torch import Tensor
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.engines.classifying import outputs_of
+from edge_fsdil.engines.gradients import Learner, pulled_back
 from edge_fsdil.engines.interface import Reader, Recipe, tower_of
-from edge_fsdil.engines.learner import Learner, pulled_back
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.readout import PROMPTED, blocks_of

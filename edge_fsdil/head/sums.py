@@ -24,7 +24,7 @@ _nothing = partial(np.zeros, 0, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
-class Looks:
+class Encoded:
     """What the tower made of some shots, of which no two are twins. It stays in memory."""
 
     features: Array  # [N, V, F]; view 0 is the shot itself
@@ -40,8 +40,8 @@ class Looks:
         windows: Array = windows_of(self.patches.reshape(-1, *self.patches.shape[2:]).astype(np.float32))
         return windows
 
-    def part(self, shots: Array | slice = slice(None), views: Array | slice = slice(None)) -> "Looks":
-        return Looks(self.features[shots][:, views], self.patches[shots][:, views], self.labels[shots])
+    def part(self, shots: Array | slice = slice(None), views: Array | slice = slice(None)) -> "Encoded":
+        return Encoded(self.features[shots][:, views], self.patches[shots][:, views], self.labels[shots])
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,17 +71,17 @@ class Sums:
     rotation: int | None = None  # of the camera's picture, where that is known
 
     @classmethod
-    def of(cls, domain: str, looks: Looks, spans: Spans, tuning: Tuning) -> "Sums":
-        class_ids, rows, counts = np.unique(looks.labels, return_inverse=True, return_counts=True)
+    def of(cls, domain: str, encoded: Encoded, spans: Spans, tuning: Tuning) -> "Sums":
+        class_ids, rows, counts = np.unique(encoded.labels, return_inverse=True, return_counts=True)
         shares = (rows == np.arange(len(counts))[:, None]) / counts[:, None].astype(np.float32)  # [C, N]
-        shots = looks.features.mean(axis=1)
-        means, some = shares @ shots, evenly(len(looks), _MOST_ROWS // looks.features.shape[1])
-        deviations = looks.features[some] - means[rows[some], None]
-        freedom = (len(looks) - len(counts)) * len(some) // len(looks)
+        shots = encoded.features.mean(axis=1)
+        means, some = shares @ shots, evenly(len(encoded), _MOST_ROWS // encoded.features.shape[1])
+        deviations = encoded.features[some] - means[rows[some], None]
+        freedom = (len(encoded) - len(counts)) * len(some) // len(encoded)
         axes = stacked_axes([_lesson_axes(deviations[..., span], freedom, tuning) for span in spans])
         spreads = shares @ per_block((shots - means[rows]) ** 2, spans)
         variances = per_block((deviations**2).mean(axis=(0, 1)), spans)
-        patches = moments(looks.part(some).windows)
+        patches = moments(encoded.part(some).windows)
         return cls(domain, class_ids, counts, counts, means, spreads, variances, axes, *patches)
 
     @property

@@ -11,7 +11,7 @@ from edge_fsdil.core.arrays import Array, softmax
 from edge_fsdil.core.names import name_key
 from edge_fsdil.head.lda import Discriminants
 from edge_fsdil.head.novelty import Gauge, gauge_inputs, scores
-from edge_fsdil.head.sums import Lessons, Looks, Spans, Sums, by_domain, taught_ids
+from edge_fsdil.head.sums import Encoded, Lessons, Spans, Sums, by_domain, taught_ids
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import OWN_LEAD, Linear, losses_of, weights_of
 
@@ -26,9 +26,9 @@ class Trial:
     labels: Array  # [N]; indices into C
     logits: Array  # [N, V, C, K + 1]
 
-    def with_own_logits(self, own_head: Linear, looks: Looks, chosen: Array | slice = slice(None)) -> "Trial":
+    def with_own_logits(self, own_head: Linear, encoded: Encoded, chosen: Array | slice = slice(None)) -> "Trial":
         """The last voter's, for some of its shots. A head that lacks one of the classes abstains."""
-        logits, features = self.logits.copy(), looks.features[self.shots[chosen]]
+        logits, features = self.logits.copy(), encoded.features[self.shots[chosen]]
         if own_head.knows(self.class_ids):
             rows = own_head.for_classes(self.class_ids).rows(features.reshape(-1, features.shape[-1])) / OWN_LEAD
             logits[chosen, ..., -1] = rows.reshape(*features.shape[:2], len(self.class_ids))
@@ -45,44 +45,44 @@ class Trial:
 def tried(
     earlier: Lessons,
     domain: str,
-    looks: Looks,
+    encoded: Encoded,
     moments: Array,
-    strangers: Looks,
+    strangers: Encoded,
     own_head: Linear,
     spans: Spans,
     tuning: Tuning,
 ) -> tuple[Sums, Trial]:
     """The lesson's sums, with all that its held-out shots and the `strangers` showed."""
 
-    def scores_of(some: Looks, lessons: Lessons) -> Array:
+    def scores_of(some: Encoded, lessons: Lessons) -> Array:
         found, _ = scores(np, gauge_inputs([Gauge.of(lessons, spans, tuning)]), _rows(some.features), some.windows)
         means: Array = found.reshape(len(some), -1).mean(axis=1)
         return means
 
-    sums, before = Sums.of(domain, looks, spans, tuning), by_domain(earlier).get(name_key(domain), ())
-    class_ids, folds = taught_ids((*earlier, sums)), _folds(looks.labels, moments, taught_ids(before))
-    logits = np.zeros((*looks.features.shape[:2], len(class_ids), len(spans) + 1), np.float32)
-    held_out = np.full(len(looks), np.nan)
+    sums, before = Sums.of(domain, encoded, spans, tuning), by_domain(earlier).get(name_key(domain), ())
+    class_ids, folds = taught_ids((*earlier, sums)), _folds(encoded.labels, moments, taught_ids(before))
+    logits = np.zeros((*encoded.features.shape[:2], len(class_ids), len(spans) + 1), np.float32)
+    held_out = np.full(len(encoded), np.nan)
     for is_held in (folds == fold for fold in np.unique(folds[folds >= 0])):
-        rest = () if is_held.all() else (Sums.of(domain, looks.part(~is_held), spans, tuning),)
-        held = looks.part(is_held)
+        rest = () if is_held.all() else (Sums.of(domain, encoded.part(~is_held), spans, tuning),)
+        held = encoded.part(is_held)
         found = Discriminants.of(earlier + rest, spans, tuning).logits(_rows(held.features)).max(axis=1)
         logits[is_held, ..., :-1] = found.reshape(len(held), -1, *found.shape[1:])
         if any(lesson.has_patches for lesson in before + rest):
             held_out[is_held] = scores_of(held, before + rest)
     if np.isnan(held_out).all():  # a still scene, or single shots: each view in turn stands in for a new picture
-        views = np.arange(looks.features.shape[1])
-        others = [Sums.of(domain, looks.part(views=views != view), spans, tuning) for view in views]
+        views = np.arange(encoded.features.shape[1])
+        others = [Sums.of(domain, encoded.part(views=views != view), spans, tuning) for view in views]
         held_out = np.mean(
-            [scores_of(looks.part(views=views == view), (*before, others[view])) for view in views], axis=0
+            [scores_of(encoded.part(views=views == view), (*before, others[view])) for view in views], axis=0
         )
     held_out = np.nan_to_num(held_out, nan=np.nanmean(held_out))
-    usuals = np.array([held_out[looks.labels == each].mean() for each in sums.class_ids], np.float32)
+    usuals = np.array([held_out[encoded.labels == each].mean() for each in sums.class_ids], np.float32)
     sums = replace(sums, usuals=usuals, strangers=scores_of(strangers, (*before, sums)).astype(np.float32))
 
     shots = np.flatnonzero((folds >= 0) & (len(class_ids) > 1))
-    trial = Trial(class_ids, shots, folds[shots], np.searchsorted(class_ids, looks.labels[shots]), logits[shots])
-    trial = trial.with_own_logits(own_head, looks)
+    trial = Trial(class_ids, shots, folds[shots], np.searchsorted(class_ids, encoded.labels[shots]), logits[shots])
+    trial = trial.with_own_logits(own_head, encoded)
     return trial.as_evidence(sums), trial
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.guard import FEW_MISTAKES
-from edge_fsdil.learning.learner import Learned
+from edge_fsdil.learning.next_version import Learned
 from edge_fsdil.learning.report import Answered
-from edge_fsdil.learning.shots import Shots
+from edge_fsdil.workbench.shots import Shots
 
 _SUSPECT_ODDS = 2.5  # of the answer against the label
 _FEWEST_MOMENTS = 4  # of a class, for one of many mistakes to be put down to its label

@@ -8,14 +8,14 @@ from edge_fsdil.core.arrays import evenly
 from edge_fsdil.head.corrections import sketch_of
 from edge_fsdil.head.novelty import Gauge
 from edge_fsdil.head.patches import moments
-from edge_fsdil.head.sums import Looks, Sums
+from edge_fsdil.head.sums import Encoded, Sums
 from edge_fsdil.versions.version import Version
 
 _RIDGE = 5.0  # a mean unlike every new shot is left where it is
 _MOST_REGRESSED = 128
 
 
-def drifted(version: Version, before: Looks, after: Looks) -> Version:
+def drifted(version: Version, before: Encoded, after: Encoded) -> Version:
     """`before` and `after` are the same shots under the old prompts and the version's."""
     some = evenly(len(before), _MOST_REGRESSED)
     old, moves = before.features[some, 0], after.features[some, 0] - before.features[some, 0]

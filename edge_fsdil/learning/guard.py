@@ -10,8 +10,8 @@ from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.head.guard import Solved, costs, mistaken, swapped
 from edge_fsdil.head.head import UNLIKE, Judged
 from edge_fsdil.head.sums import by_domain, taught_ids
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.versions.version import Origin, Version
+from edge_fsdil.workbench.shots import Shots
 
 NOT_FINITE = "Learning gave values that are not finite. Try --precision fp32, or a lower learning_rate."
 FEW_MISTAKES = 2

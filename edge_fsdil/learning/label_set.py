@@ -9,8 +9,8 @@ from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_class_names
 from edge_fsdil.head.sums import without_classes
-from edge_fsdil.learning.methods import PER_CLASS
 from edge_fsdil.model.backbone import Backbone
+from edge_fsdil.prompts.methods import PER_CLASS
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
 
 

@@ -14,11 +14,11 @@ from edge_fsdil.head.sums import Lessons, Sums
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.guard import check_costs, check_held_out, check_labels
 from edge_fsdil.learning.label_set import following
-from edge_fsdil.learning.learner import are_right, judged_pictures, percent
-from edge_fsdil.learning.methods import PER_CLASS
-from edge_fsdil.learning.shots import Shots
-from edge_fsdil.learning.workbench import Workbench
+from edge_fsdil.learning.next_version import are_right, judged_pictures, percent
+from edge_fsdil.prompts.methods import PER_CLASS
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
+from edge_fsdil.workbench.shots import Shots
+from edge_fsdil.workbench.workbench import Workbench
 
 
 def merged(own: Version, others: Sequence[Version], declined: Collection[int] = ()) -> Version | None:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_fsdil.cameras.likeness import THUMBNAIL_SIZE, details_of, share_a_scene
-from edge_fsdil.cameras.region import Region
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.learning.learner import Learned, learn
-from edge_fsdil.learning.methods import METHODS
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots
-from edge_fsdil.learning.workbench import Workbench
+from edge_fsdil.learning.next_version import Learned, learn
+from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, details_of, share_a_scene
+from edge_fsdil.pictures.region import Region
+from edge_fsdil.prompts.methods import METHODS
 from edge_fsdil.versions.version import SUMS_ONLY, Version
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import Shots
+from edge_fsdil.workbench.workbench import Workbench
 
 _MOST_SHOTS = 48
 _TELLING = 0.5  # of the cell in which two classes differ most

@@ -19,8 +19,6 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.paths import home_path
 from edge_fsdil.core.release import release
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.workbench import Progress, no_progress
 from edge_fsdil.measure.comparisons.comparison import Comparison
 from edge_fsdil.measure.comparisons.table import Given, find_method
 from edge_fsdil.measure.evaluation import Evaluation, Plan, Run
@@ -30,6 +28,8 @@ from edge_fsdil.measure.protocol import METRICS, OUTCOMES, Protocol, class_proto
 from edge_fsdil.measure.reuse import source_digest
 from edge_fsdil.site.config import read_config
 from edge_fsdil.versions.version import DEFAULT_METHOD
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.workbench import Progress, no_progress
 
 MOST_COMBINATIONS = 100
 

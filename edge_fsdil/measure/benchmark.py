@@ -19,10 +19,7 @@ import msgspec
 import numpy as np
 import tomlkit
 
-from edge_fsdil.cameras.drawn import STATES, gate_picture
-from edge_fsdil.cameras.examples import read_examples
-from edge_fsdil.cameras.pictures import Picture, to_pixels
-from edge_fsdil.cameras.video import recording_frames
+from edge_fsdil.api import Classifier
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.child import Child
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -30,15 +27,18 @@ from edge_fsdil.engines import hardware
 from edge_fsdil.engines.device_config import DeviceConfig, load_device_config
 from edge_fsdil.engines.interface import Choice, Purpose, Recipe
 from edge_fsdil.engines.selection import candidates, passing_verdict, require_library, select
-from edge_fsdil.learning.shots import choose_shots
 from edge_fsdil.measure import telemetry
 from edge_fsdil.measure.timing import AT_ONCE, Timing
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE, PAPERS_BACKBONE
 from edge_fsdil.model.readout import HALF, blocks_of
-from edge_fsdil.site.api import Classifier
+from edge_fsdil.pictures.crops import Picture, to_pixels
+from edge_fsdil.pictures.drawn import STATES, gate_picture
+from edge_fsdil.pictures.examples import read_examples
+from edge_fsdil.pictures.video import recording_frames
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.store import Home
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+from edge_fsdil.workbench.shots import choose_shots
 
 _SHOTS, _KEPT_FRAMES, _ROUNDS, _STEPS, _COMPARED_STEPS = 4, 8, 3, 20, 5
 _COMPARED = {"frame_ms": "p50_ms", "at_once_ms": "at_once_ms", "startup_s": "startup_s"}

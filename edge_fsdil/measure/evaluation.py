@@ -20,17 +20,9 @@ from edge_fsdil.engines.encoder import shared_encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import select
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.framing import Framing
 from edge_fsdil.learning.label_set import with_classes
-from edge_fsdil.learning.learner import learn
-from edge_fsdil.learning.methods import METHODS, Method, Task, Trained
-from edge_fsdil.learning.names import PgoNames
-from edge_fsdil.learning.pgo_ben import PgoBen
+from edge_fsdil.learning.next_version import learn
 from edge_fsdil.learning.regions import with_found_region
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots, choose_shots
-from edge_fsdil.learning.vprompt import VPrompt
-from edge_fsdil.learning.workbench import Progress, Workbench, no_progress
 from edge_fsdil.measure.comparisons.comparison import Comparison, Experiment
 from edge_fsdil.measure.comparisons.ewc import Ewc, with_fisher
 from edge_fsdil.measure.comparisons.finetune import Finetune, FinetuneTasks
@@ -39,9 +31,17 @@ from edge_fsdil.measure.comparisons.table import COMPARISONS
 from edge_fsdil.measure.comparisons.towers import FrozenTowers
 from edge_fsdil.measure.protocol import Mark, Matrix, Pictures, Protocol, Stage, outcomes, owners_part
 from edge_fsdil.measure.reuse import Reuse, read_checkpoint, source_digest, write_checkpoint
+from edge_fsdil.prompts.methods import METHODS, Method, Task, Trained
+from edge_fsdil.prompts.names import PgoNames
+from edge_fsdil.prompts.pgo_ben import PgoBen
+from edge_fsdil.prompts.vprompt import VPrompt
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+from edge_fsdil.workbench.framing import Framing
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import Shots, choose_shots
+from edge_fsdil.workbench.workbench import Progress, Workbench, no_progress
 
 _TESTED_AT_ONCE = 32
 _NO_NUMBERS = "Some answers were not numbers, and count as wrong."

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from edge_fsdil.cameras.folders import class_folders, picture_files, require_pictures
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.measure.protocol import Pictures, Protocol, Stage, class_stages
+from edge_fsdil.pictures.folders import class_folders, picture_files, require_pictures
 
 _CORE50_KINDS = (
     "plug adapter",

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from edge_fsdil.cameras.folders import class_folders, subfolders
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_key
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
+from edge_fsdil.pictures.folders import class_folders, subfolders
 
 OUTCOMES = ("right", "unknown", "wrong")
 

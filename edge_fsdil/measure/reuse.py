@@ -14,12 +14,12 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, checksum
 from edge_fsdil.core.files import write_atomically
-from edge_fsdil.learning.methods import Task, Trained
-from edge_fsdil.learning.pgo_ben import PgoBen, has_teacher
-from edge_fsdil.learning.settings import Settings
 from edge_fsdil.model.inputs import Prompts, See
+from edge_fsdil.prompts.methods import Task, Trained
+from edge_fsdil.prompts.pgo_ben import PgoBen, has_teacher
 from edge_fsdil.versions.file import DamagedError, encode_version, read_note, read_version
 from edge_fsdil.versions.version import Version
+from edge_fsdil.workbench.settings import Settings
 
 _MOST_BYTES = 1 << 30
 _HEAD_ONLY = ("shrinkage", "blend", "correct_drift")

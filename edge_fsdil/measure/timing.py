@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from edge_fsdil.cameras.drawn import stranger_picture
+from edge_fsdil.api import Classifier
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.child import Send
 from edge_fsdil.engines import hardware
 from edge_fsdil.measure.telemetry import PowerMeter
-from edge_fsdil.site.api import Classifier
+from edge_fsdil.pictures.drawn import stranger_picture
 from edge_fsdil.versions.version import DEFAULT_METHOD
 
 AT_ONCE, BATCH = 40, 4  # pictures, in one call and in a learning step

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edge_fsdil.cameras.drawn import LIGHTS, gate_picture
-from edge_fsdil.cameras.pictures import prepare
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.model.backbone import Backbone, TextTowerShape
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.tower import Tower, make_tower
+from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.drawn import LIGHTS, gate_picture
 
 
 def drawn_inputs(backbone: Backbone, tokens: Array) -> Arrays:

@@ -16,7 +16,7 @@ GRID = 3
 _DEPTH_SHARES = (1 / 2, 3 / 4, 11 / 12)  # the last layer computes only the embedding
 _CELL_CHANNELS = 192  # a cell's channels are added up in groups to this many, which halves versions and costs little
 _TAPS_WITH_MAXIMA = 2  # they see a tiny defect anywhere; the last tap's earns nothing
-_LOOK_CHANNELS = 64
+_SIGNATURE_CHANNELS = 64
 
 # The graphs that classify: to the first tap, through every layer, and that with slots for prompts.
 HALF, WHOLE, PROMPTED = CLASSIFYING = "half", "whole", "prompted"
@@ -32,8 +32,8 @@ def patch_channels(width: int) -> int:
     return min(width, _CELL_CHANNELS)
 
 
-def look_width(width: int) -> int:
-    return GRID**2 * min(width, _LOOK_CHANNELS)
+def signature_width(width: int) -> int:
+    return GRID**2 * min(width, _SIGNATURE_CHANNELS)
 
 
 @cache
@@ -79,7 +79,7 @@ def read_out(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From each tap's patches [images, patches, width], after the tower's final norm.
 
-    It gives the features, the first tap's patches with their channels in groups, and the looks: short unit vectors
+    It gives the features, the first tap's patches with their channels in groups, and the signatures: short unit vectors
     that are alike for pictures that look alike.
     """
     width, count = backbone.architecture.image.width, backbone.image_tokens - 1
@@ -92,9 +92,11 @@ def read_out(
             parts.append(_unit(xp, xp.amax(tapped[block.tap], axis=1)))
         else:
             parts.append(_unit(xp, (cells @ tapped[block.tap] @ groups).reshape(-1, block.width)))
-    looks = parts[0].reshape(-1, GRID**2, channels) @ xp.asarray(folding(channels, look_width(width) // GRID**2))
+    signatures = parts[0].reshape(-1, GRID**2, channels) @ xp.asarray(
+        folding(channels, signature_width(width) // GRID**2)
+    )
     patches = (tapped[0] @ groups).reshape(-1, count, channels)
-    return xp.concatenate(parts, axis=1), patches, _unit(xp, looks.reshape(-1, look_width(width)))
+    return xp.concatenate(parts, axis=1), patches, _unit(xp, signatures.reshape(-1, signature_width(width)))
 
 
 def _unit(xp: Operations, rows: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
 @dataclass(frozen=True)
-class Event:
+class Change:
     """A view entered a state at `time`, and was seen in it up to `until`. Both are Unix seconds."""
 
     time: float
@@ -91,7 +91,7 @@ class Event:
         return sum(end - start for start, end in self.stretches())
 
 
-class EventLog:
+class History:
     """Reads the history of a home or a site, whether or not it is running. Safe across threads."""
 
     def __init__(self, folder: Path) -> None:
@@ -100,7 +100,7 @@ class EventLog:
 
     def events(
         self, since: float | None = None, until: float | None = None, view: str | None = None, limit: int | None = None
-    ) -> list[Event]:
+    ) -> list[Change]:
         """Oldest first, beginning with the states that were in force at `since`. A limit keeps the newest."""
         if limit is None:
             return list(self.stream(since, until, view))
@@ -108,7 +108,7 @@ class EventLog:
 
     def stream(
         self, since: float | None = None, until: float | None = None, view: str | None = None
-    ) -> Iterator[Event]:
+    ) -> Iterator[Change]:
         """The same events, without holding them all in memory."""
         last = 0
         while page := self._fetch(f"AND id > {last} ORDER BY id LIMIT {_PAGE_ROWS}", since, until, view):
@@ -231,7 +231,9 @@ class EventLog:
         own = np.array([ranks[kind_of(code)] for code in codes], int)[places]
         return kinds, Stretches(own, times, ends, are_changes > 0)
 
-    def _fetch(self, order: str, since: float | None, until: float | None, view: str | None) -> list[tuple[int, Event]]:
+    def _fetch(
+        self, order: str, since: float | None, until: float | None, view: str | None
+    ) -> list[tuple[int, Change]]:
         query = f"""
             SELECT id, time, until, pauses, available, {_NAME.format("view")}, camera, classifier, {_STATE},
             {_NAME.format("label")}, confidence, version, reason FROM events WHERE {{}} {order}
@@ -241,7 +243,7 @@ class EventLog:
         for number, start, stop, pauses, available, name, camera, classifier, state, label, *answer in rows:
             times, names = (start, max(start, end) if stop is None else stop), (name, camera, classifier, state, label)
             more = is_live and stop is None, tuple(map(tuple, json.loads(pauses))) if pauses else ()
-            found.append((number, Event(*times, *names, bool(available), answer[0], answer[1], *more, answer[2])))
+            found.append((number, Change(*times, *names, bool(available), answer[0], answer[1], *more, answer[2])))
         return found
 
     def _select(

@@ -14,12 +14,12 @@ from paho.mqtt.client import MQTTMessage
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.limits import MAX_NAME_LENGTH, MAX_VIEWS
 from edge_fsdil.core.names import printable
+from edge_fsdil.meters.digits import number_of
+from edge_fsdil.meters.meters import Meters
 from edge_fsdil.outputs.broker import Broker, topic_level
 from edge_fsdil.outputs.device import Device
-from edge_fsdil.site.commands import ViewCommands
-from edge_fsdil.site.digits import number_of
-from edge_fsdil.site.meters import Meters
-from edge_fsdil.site.states import Row, StateTable
+from edge_fsdil.teaching.commands import ViewCommands
+from edge_fsdil.watching.states import Row, StateTable
 
 _OF_VIEWS, _OF_READINGS = ("look", "pause", "correct"), ("look", "set")
 _TEACHING = ("correct", "set")

@@ -8,13 +8,13 @@ from dataclasses import asdict, replace
 
 from paho.mqtt.client import MQTTMessage
 
+from edge_fsdil.meters.meters import Meters, MeterState
 from edge_fsdil.outputs.broker import Broker
 from edge_fsdil.outputs.device import Device, NameClaim
 from edge_fsdil.outputs.entities import Entities, classifier_entities, reading_entities, view_controls, view_entities
-from edge_fsdil.site.commands import ViewCommands
 from edge_fsdil.site.config import Setup
-from edge_fsdil.site.meters import Meters, MeterState
-from edge_fsdil.site.states import Row, StateTable, ViewState
+from edge_fsdil.teaching.commands import ViewCommands
+from edge_fsdil.watching.states import Row, StateTable, ViewState
 
 _REFRESH_SECONDS = 60
 _SETTLE_SECONDS = 1.0  # for Home Assistant to take in a list of options, before a state from it arrives

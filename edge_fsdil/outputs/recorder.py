@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.outputs.history import HEARTBEAT_SECONDS, PULSE, VIEWS, Event, EventLog, is_damage
+from edge_fsdil.outputs.history import HEARTBEAT_SECONDS, PULSE, VIEWS, Change, History, is_damage
 
 _MOST_WAITING = 20_000  # steps that wait in memory while the disk takes none
 _BATCH_SECONDS, _RETRY_SECONDS, _CLOSE_SECONDS = 0.5, 5, 5
@@ -39,15 +39,15 @@ Step = tuple[Callable[..., object], tuple[Any, ...]]  # called with the database
 log = logging.getLogger(__name__)
 
 
-class EventRecorder:
+class Recorder:
     """Writes from a thread of its own, so no call waits for the disk. `days` and `megabytes` may change at any time."""
 
-    def __init__(self, events: EventLog, days: float, megabytes: float) -> None:
+    def __init__(self, events: History, days: float, megabytes: float) -> None:
         self.days, self.megabytes, self._events = days, megabytes, events
         self.written = threading.Event()  # set once all that waits now is on the disk, or cannot be
         self._only_writer = FileLock(events.lock_path, timeout=0.2, mode=0o600, thread_local=False)
         self.lock, self._news, self._closing = threading.RLock(), threading.Event(), threading.Event()
-        self._current: dict[str, Event] = {}
+        self._current: dict[str, Change] = {}
         self._marks: dict[str, dict[str, str]] = {}
         self._waiting: list[Step] = [(_end, ())]  # what the last run left unfinished
         self._counted = time.monotonic()
@@ -56,7 +56,7 @@ class EventRecorder:
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
         self._thread.start()
 
-    def record(self, event: Event) -> None:
+    def record(self, event: Change) -> None:
         """The view is in this state from `event.time` on."""
         with self.lock:
             self._current.pop(event.view, None)
@@ -238,7 +238,7 @@ def _end(database: sqlite3.Connection, at: float | None = None, view: str | None
     database.execute(query, (at, view and _id_of(database, VIEWS, view)))
 
 
-def _begin(database: sqlite3.Connection, event: Event) -> None:
+def _begin(database: sqlite3.Connection, event: Change) -> None:
     """The state that the view was last seen in is no change: its row goes on, with a pause if it had ended."""
     view, label = _id_of(database, VIEWS, event.view), event.label and _id_of(database, event.classifier, event.label)
     query = "SELECT id, until, pauses, label, available, reason FROM events WHERE view = ? ORDER BY id DESC LIMIT 1"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from edge_fsdil.site.states import UNAVAILABLE, UNKNOWN, Edit, Row, StateTable
+from edge_fsdil.watching.states import UNAVAILABLE, UNKNOWN, Edit, Row, StateTable
 
 _LABELS = ["view", "camera", "classifier", "state"]
 

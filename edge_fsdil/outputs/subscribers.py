@@ -14,19 +14,19 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.meters.meters import Meters, MeterState
+from edge_fsdil.meters.odometer import NOT_SEEN
 from edge_fsdil.outputs import fleet
 from edge_fsdil.outputs.broker import Broker
 from edge_fsdil.outputs.device import Device, alone_on_this_host
-from edge_fsdil.outputs.history import VIEWS, Event, EventLog
+from edge_fsdil.outputs.history import VIEWS, Change, History
 from edge_fsdil.outputs.mqtt_commands import CommandListener
 from edge_fsdil.outputs.mqtt_state import StatePublisher
-from edge_fsdil.outputs.recorder import EventRecorder
+from edge_fsdil.outputs.recorder import Recorder
 from edge_fsdil.outputs.state_counters import StateCounters
 from edge_fsdil.outputs.webhooks import Webhook
-from edge_fsdil.site.commands import ViewCommands
-from edge_fsdil.site.meters import Meters, MeterState
-from edge_fsdil.site.odometer import NOT_SEEN
-from edge_fsdil.site.states import Edit, Row, StateTable
+from edge_fsdil.teaching.commands import ViewCommands
+from edge_fsdil.watching.states import Edit, Row, StateTable
 
 _BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)
 _LABELS = ["view", "camera", "classifier"]
@@ -60,7 +60,7 @@ class Subscribers(Collector):
         self._config = config = table.setup.config
         if (config.fleet and not config.mqtt) or (config.adopt and not config.fleet):
             raise EdgeFsdilError("--adopt needs --fleet, and --fleet needs --mqtt.", "Add what is missing.")
-        self.fleet, self.events = config.fleet, EventLog(folder)
+        self.fleet, self.events = config.fleet, History(folder)
         self.is_stopping = False  # the views are then unavailable to others, and in no state for the history
         self._device = Device.of(config, folder, table.setup.is_lone)
         self._webhooks: dict[httpx.URL, Webhook] = {}
@@ -73,9 +73,7 @@ class Subscribers(Collector):
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         with ExitStack() as parts:
-            self._recorder = parts.enter_context(
-                closing(EventRecorder(self.events, config.history_days, config.history_mb))
-            )
+            self._recorder = parts.enter_context(closing(Recorder(self.events, config.history_days, config.history_mb)))
             self._follow_names({})
             parts.callback(self._close_webhooks)
             self._keep_webhooks()
@@ -157,7 +155,7 @@ class Subscribers(Collector):
             self._latency.observe(reading.latency_ms / 1000)
         if row.is_event or reading.asked:
             fields = asdict(row.state)
-            event = Event(until=row.state.time, **{key: fields[key] for key in fields.keys() & Event.__annotations__})
+            event = Change(until=row.state.time, **{key: fields[key] for key in fields.keys() & Change.__annotations__})
             with self._recorder.lock:  # so that the change and what is owed for it reach the disk as one
                 if row.is_event:
                     self._recorder.end(event.view) if self.is_stopping else self._recorder.record(event)

@@ -14,8 +14,8 @@ from tenacity import Retrying, retry_if_result, sleep_using_event, stop_when_eve
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.release import release
-from edge_fsdil.outputs.history import EventLog
-from edge_fsdil.outputs.recorder import EventRecorder
+from edge_fsdil.outputs.history import History
+from edge_fsdil.outputs.recorder import Recorder
 
 MOST_WAITING = 20_000
 _FIRST_WAIT, _LONGEST_WAIT, _ANSWER_SECONDS, _CLOSE_SECONDS = 1.0, 30.0, 10.0, 2.0
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Webhook:
     """One address with a thread and a queue of its own, so that a slow one holds up neither the loop nor another."""
 
-    def __init__(self, address: httpx.URL, events: EventLog, recorder: EventRecorder) -> None:
+    def __init__(self, address: httpx.URL, events: History, recorder: Recorder) -> None:
         self.name = f"{address.scheme}://{address.netloc.decode()}"  # the path is the secret of most webhooks
         self.dropped = 0
         self.key = hashlib.sha256(str(address).encode()).hexdigest()[:16]

@@ -1,1 +1,1 @@
-"""A site: its cameras, views and settings, the frame loop, the table of states and lessons in progress."""
+"""A site's folder and its file: cameras, views and settings."""

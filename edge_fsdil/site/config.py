@@ -19,13 +19,13 @@ import msgspec
 from msgspec import Meta
 
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, HomeAssistant
-from edge_fsdil.cameras.frame import TORN, WAY_OUT, Frame
-from edge_fsdil.cameras.pictures import Crop, Cut, fine_jpeg
-from edge_fsdil.cameras.region import Area, Region, parse_area, within
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_CAMERAS, MAX_VIEWS
 from edge_fsdil.core.names import clean_name, find_name, name_key, quoted
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, expanded
+from edge_fsdil.pictures.crops import Crop, Cut, fine_jpeg
+from edge_fsdil.pictures.frame import TORN, WAY_OUT, Frame
+from edge_fsdil.pictures.region import Area, Region, parse_area, within
 from edge_fsdil.site.rules import VIEW_RULES, Meter, ViewRules
 from edge_fsdil.site.stored_scene import StoredScene, landmarks_file
 from edge_fsdil.versions.store import Home

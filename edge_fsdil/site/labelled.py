@@ -10,16 +10,16 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from edge_fsdil.cameras.address import CameraSettings
-from edge_fsdil.cameras.examples import FRAMES_PER_VIDEO
-from edge_fsdil.cameras.folders import require_pictures
-from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.frigate import PastFrame
-from edge_fsdil.cameras.labels import Span, as_time, read_labels, read_spans
-from edge_fsdil.cameras.pictures import Crop, Cut
-from edge_fsdil.cameras.shift import Shift
-from edge_fsdil.cameras.video import frames_at, is_video
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_name, name_key, quoted
+from edge_fsdil.pictures.crops import Crop, Cut
+from edge_fsdil.pictures.examples import FRAMES_PER_VIDEO
+from edge_fsdil.pictures.folders import require_pictures
+from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.labels import Span, as_time, read_labels, read_spans
+from edge_fsdil.pictures.shift import Shift
+from edge_fsdil.pictures.video import frames_at, is_video
 from edge_fsdil.site.config import Setup, View, choose_name
 
 _EDGE = 0.2  # of a stretch, at either end, in which its class may still be coming or going

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from edge_fsdil.cameras.region import Area
 from edge_fsdil.classifier.classifier import ClassifierStore
-from edge_fsdil.learning.framing import Framing
+from edge_fsdil.pictures.region import Area
 from edge_fsdil.site.config import LONE_NAME, Setup, View
+from edge_fsdil.workbench.framing import Framing
 
 
 @dataclass(frozen=True)

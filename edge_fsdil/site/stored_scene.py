@@ -12,13 +12,13 @@ import numpy as np
 
 from edge_fsdil.cameras.address import CameraSettings
 from edge_fsdil.cameras.landmarks import CODE_BYTES, GRID, MOST_LANDMARKS, Landmarks
-from edge_fsdil.cameras.region import Area, parse_area, turned_points
 from edge_fsdil.cameras.scene import MOST_ASSUMED, MOST_TIED, Scene
-from edge_fsdil.cameras.shift import Shift
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import make_private_folder, write_atomically, writing
 from edge_fsdil.core.names import name_key
 from edge_fsdil.core.paths import LANDMARKS_FOLDER
+from edge_fsdil.pictures.region import Area, parse_area, turned_points
+from edge_fsdil.pictures.shift import Shift
 
 _RECORD = np.dtype([("point", "<i2", 2), ("code", "u1", CODE_BYTES)])
 _STEPS = 8 * GRID  # across the frame

@@ -14,7 +14,6 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from edge_fsdil.cameras.region import Region
 from edge_fsdil.core.arrays import Arrays, checksum
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.head.corrections import Point
@@ -24,6 +23,7 @@ from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts
 from edge_fsdil.model.readout import Blocks
+from edge_fsdil.pictures.region import Region
 from edge_fsdil.versions.migration import migrated
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
 

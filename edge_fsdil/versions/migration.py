@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edge_fsdil.cameras.region import Region
 from edge_fsdil.core.arrays import Array, Arrays, checksum
 from edge_fsdil.core.names import name_key
 from edge_fsdil.head.corrections import SKETCH_WIDTH, Point, sketch_of
@@ -21,6 +20,7 @@ from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts
 from edge_fsdil.model.readout import Block, Blocks, spans_of, standard_blocks
+from edge_fsdil.pictures.region import Region
 from edge_fsdil.versions.version import ClassEntry, Origin, Version, outline
 
 # These formats met no strangers and no views, so they get what CLIP's commonly show.

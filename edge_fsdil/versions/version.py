@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
-from edge_fsdil.cameras.pictures import Cut
-from edge_fsdil.cameras.region import Area, Region
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import distinct_names, name_key, quoted
@@ -22,6 +20,8 @@ from edge_fsdil.head.vote import Linear, are_plain, voted
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts, See
 from edge_fsdil.model.readout import HALF, PROMPTED, WHOLE, Blocks, spans_of
+from edge_fsdil.pictures.crops import Cut
+from edge_fsdil.pictures.region import Area, Region
 
 DEFAULT_METHOD, SUMS_ONLY = "pgo-lda", "lda"  # the others answer by their trained head alone, as their papers do
 WHOLE_FRAME: Outline = (0.0, 0.0, 1.0, 1.0)  # a camera's; a file that is not cut has none, and may be cut out already

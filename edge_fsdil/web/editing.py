@@ -7,19 +7,19 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from edge_fsdil.api import Status
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.devices import find_cameras
-from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.cameras.pinning import accept_certificate
 from edge_fsdil.core.limits import MAX_IMAGE_SIZE, MAX_VIEWS
 from edge_fsdil.core.names import find_name
-from edge_fsdil.site import lesson_job
-from edge_fsdil.site.api import Status
+from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import Changes, checked_camera_changes
 from edge_fsdil.site.rules import DeviceClass
-from edge_fsdil.site.starting import StartStatus
+from edge_fsdil.teaching import lesson_job
+from edge_fsdil.teaching.starting import StartStatus
 from edge_fsdil.web.service import (
     JPEG,
     ChosenCamera,

@@ -8,18 +8,18 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends
 from pydantic import Field
 
-from edge_fsdil.cameras.pictures import Crop
+from edge_fsdil.api import Classifier
 from edge_fsdil.classifier.classifier import ConflictError, Prediction
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.learning.workbench import no_progress
-from edge_fsdil.site.api import Classifier
+from edge_fsdil.meters.digits import BLANK, MINUS, number_of, symbol_of, symbols_of
+from edge_fsdil.meters.meters import MeterState
+from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.site.config import View, choose_name
-from edge_fsdil.site.digits import BLANK, MINUS, number_of, symbol_of, symbols_of
-from edge_fsdil.site.lesson_job import add_class
-from edge_fsdil.site.meters import MeterState
 from edge_fsdil.site.rules import MOST_DIGITS, Measured
+from edge_fsdil.teaching.lesson_job import add_class
 from edge_fsdil.web.service import JsonBody, Name, Running, Service
+from edge_fsdil.workbench.workbench import no_progress
 
 _KNOWN = 0.95  # confidence; a picture that is read as surely as that would teach nothing
 _AS_DRAWN = {"find_region": False}  # five digits cannot tell which part of a view the others need

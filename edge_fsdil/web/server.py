@@ -15,11 +15,11 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from edge_fsdil.cameras.decoding import TooLargeError
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.files import hide_secrets
 from edge_fsdil.core.release import release
+from edge_fsdil.pictures.decoding import TooLargeError
 from edge_fsdil.site.config import Config, UnknownNameError
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.web import certificate, editing, listing, pairing, readings, teaching, totals, watching

@@ -11,21 +11,21 @@ from fastapi import Depends, Query, Request, Response
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
+from edge_fsdil.api import Classifier
 from edge_fsdil.cameras.camera import Camera
-from edge_fsdil.cameras.decoding import decode
-from edge_fsdil.cameras.frame import Frame
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.outputs.subscribers import Subscribers
-from edge_fsdil.site.api import Classifier
-from edge_fsdil.site.commands import ViewCommands, fresh_frame
+from edge_fsdil.pictures.decoding import decode
+from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.config import View, choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.frame_loop import FrameLoop
-from edge_fsdil.site.held import HeldPictures
-from edge_fsdil.site.lesson_job import LessonJob
-from edge_fsdil.site.starting import Starter
-from edge_fsdil.site.states import Row, ViewState
+from edge_fsdil.teaching.commands import ViewCommands, fresh_frame
+from edge_fsdil.teaching.held import HeldPictures
+from edge_fsdil.teaching.lesson_job import LessonJob
+from edge_fsdil.teaching.starting import Starter
 from edge_fsdil.versions.store import Home
+from edge_fsdil.watching.frame_loop import FrameLoop
+from edge_fsdil.watching.states import Row, ViewState
 from edge_fsdil.web.gatekeeper import RefusedError, Uploads
 
 MOST_UPLOAD_PIXELS = 16_000_000  # a larger JPEG is decoded at a smaller scale

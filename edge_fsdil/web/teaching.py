@@ -12,21 +12,20 @@ from fastapi import APIRouter, Request, Response
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from edge_fsdil.cameras.frame import Frame
+from edge_fsdil.api import Status
 from edge_fsdil.cameras.frigate import PastFrame
-from edge_fsdil.cameras.pictures import Crop
 from edge_fsdil.classifier.classifier import ConflictError, Correction, CorrectionInfo, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation, has_map
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.core.limits import MAX_CAMERA_SHOTS, MAX_IMAGE_SIZE
-from edge_fsdil.learning.framing import Framing
 from edge_fsdil.outputs.fleet import Published
-from edge_fsdil.site.api import Status
+from edge_fsdil.pictures.crops import Crop
+from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.config import View, choose_name
-from edge_fsdil.site.held import MOST_SHOTS, HeldPicture
-from edge_fsdil.site.lesson_job import JobStatus
-from edge_fsdil.site.shots import take_shots
-from edge_fsdil.site.states import Reading
+from edge_fsdil.teaching.held import MOST_SHOTS, HeldPicture
+from edge_fsdil.teaching.lesson_job import JobStatus
+from edge_fsdil.watching.capture import take_shots
+from edge_fsdil.watching.states import Reading
 from edge_fsdil.web.gatekeeper import RefusedError
 from edge_fsdil.web.service import (
     IMAGE_BODY,
@@ -41,6 +40,7 @@ from edge_fsdil.web.service import (
     ViewFilter,
     jpeg,
 )
+from edge_fsdil.workbench.framing import Framing
 
 _FROZEN_SIZE = 1920
 
@@ -220,7 +220,7 @@ async def upload(service: Running, view: ChosenView, request: Request, whole_fra
         classifier = service.classifier(None, view.name)
         ((crop, found),) = classifier.answers([image], classifier.framing if whole_frame else Framing())
         return service.held.add_moment(
-            "uploaded", view, found.look, time.time(), crop._replace(region=view.taught_region)
+            "uploaded", view, found.signature, time.time(), crop._replace(region=view.taught_region)
         )
 
     return {"kept": await service.with_upload(request, add)}

@@ -13,18 +13,18 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
+from edge_fsdil.api import framing_of
 from edge_fsdil.cameras.address import CameraSettings
 from edge_fsdil.cameras.pinning import changed_certificates
-from edge_fsdil.cameras.region import within
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.outputs.history import Event, parse_since
-from edge_fsdil.site.api import framing_of
+from edge_fsdil.outputs.history import Change, parse_since
+from edge_fsdil.pictures.region import within
 from edge_fsdil.site.config import Setup, View, choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.lesson_job import LessonJob
 from edge_fsdil.site.rules import VIEW_RULES
-from edge_fsdil.site.states import Row, ViewState
+from edge_fsdil.teaching.lesson_job import LessonJob
+from edge_fsdil.watching.states import Row, ViewState
 from edge_fsdil.web.gatekeeper import RefusedError
 from edge_fsdil.web.service import (
     IMAGE_BODY,
@@ -254,7 +254,7 @@ Bounds = Annotated[tuple[float, float, str | None], Depends(_bounds)]
 @routes.get("/events")
 def events(
     service: Running, bounds: Bounds, limit: Annotated[int, Query(ge=1, le=_MOST_EVENTS)] = 1_000
-) -> list[Event]:
+) -> list[Change]:
     """The stored changes of state, oldest first. The limit keeps the newest."""
     return service.outputs.events.events(*bounds, limit)
 
@@ -281,7 +281,7 @@ def spans(service: Running, bounds: Bounds) -> Period:
     return Period(since, until, found, removed)
 
 
-def timelines(events: Iterable[Event], views: list[str], since: float, until: float) -> list[Timeline]:
+def timelines(events: Iterable[Change], views: list[str], since: float, until: float) -> list[Timeline]:
     """`events` come oldest first. Only stretches of one state are ever joined, so that none is hidden."""
     step, found = (until - since) / _STEPS, {view: Timeline(view) for view in views}
     latest: dict[tuple[object, ...], Span] = {}

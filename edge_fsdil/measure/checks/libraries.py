@@ -17,8 +17,6 @@ from packaging.requirements import Requirement
 
 from edge_fsdil import model
 from edge_fsdil.cameras.devices import decodes_in_hardware, has_hardware_decoder
-from edge_fsdil.cameras.pixels import has_gstreamer, opencv
-from edge_fsdil.cameras.video import open_container, video_pixels
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.release import DISTRIBUTION, major_minor, requirements
 from edge_fsdil.engines import hardware
@@ -26,6 +24,8 @@ from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.engines.onnx_runtime import CUDA_PROVIDER
 from edge_fsdil.engines.table import ENGINES
 from edge_fsdil.measure.doctor import Checks, Notes, examine, ok, problem, warning
+from edge_fsdil.pictures.pixels import has_gstreamer, opencv
+from edge_fsdil.pictures.video import open_container, video_pixels
 
 _OPENCV_WHEELS = ("opencv-python", "opencv-python-headless", "opencv-contrib-python", "opencv-contrib-python-headless")
 _COME_UNDER_OTHER_NAMES = ("onnxruntime", "opencv-python-headless")  # so their own checks import them instead

@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edge_fsdil.cameras.pictures import Picture, prepare
 from edge_fsdil.core.arrays import chunks
-from edge_fsdil.learning.augment import Views
-from edge_fsdil.learning.optimizer import Schedule
-from edge_fsdil.learning.pgo_ben import usual_schedule
-from edge_fsdil.learning.prompt_model import MASKED
-from edge_fsdil.learning.settings import Settings
-from edge_fsdil.learning.shots import Shots
-from edge_fsdil.learning.workbench import Progress
 from edge_fsdil.measure.comparisons.towers import FrozenTowers
+from edge_fsdil.pictures.crops import Picture, prepare
+from edge_fsdil.prompts.augment import Views
+from edge_fsdil.prompts.optimizer import Schedule
+from edge_fsdil.prompts.pgo_ben import usual_schedule
+from edge_fsdil.prompts.prompt_model import MASKED
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import Shots
+from edge_fsdil.workbench.workbench import Progress
 
 _READ_AT_ONCE = 16
 _KEPT_QUERIES = 100_000

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.measure.comparisons.comparison import Comparison, LinearHead
+from edge_fsdil.workbench.shots import Shots
 
 GENERAL_LAYERS, ALL_LAYERS = 2, 5
 GENERAL_LENGTH = 3  # for keys, and as many for values

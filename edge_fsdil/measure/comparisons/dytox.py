@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edge_fsdil.learning.prompt_model import MASKED
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.measure.comparisons.comparison import Comparison
+from edge_fsdil.prompts.prompt_model import MASKED
+from edge_fsdil.workbench.shots import Shots
 
 HEADS = 12
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edge_fsdil.core.arrays import Arrays
-from edge_fsdil.learning.methods import Task, Trained
-from edge_fsdil.learning.optimizer import Parameters
-from edge_fsdil.learning.prompt_model import PromptModel, stacked, stored
 from edge_fsdil.measure.comparisons.finetune import Finetune
+from edge_fsdil.prompts.methods import Task, Trained
+from edge_fsdil.prompts.optimizer import Parameters
+from edge_fsdil.prompts.prompt_model import PromptModel, stacked, stored
 
 _FISHER, _FISHER_IMAGES = "fisher.", 32
 _STIFFEST = 250.0  # past about 1 / learning rate, a spring makes SGD diverge

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from edge_fsdil.learning.methods import Task
-from edge_fsdil.learning.pgo_ben import PgoBen
-from edge_fsdil.learning.vprompt import VPrompt
+from edge_fsdil.prompts.methods import Task
+from edge_fsdil.prompts.pgo_ben import PgoBen
+from edge_fsdil.prompts.vprompt import VPrompt
 
 
 class Finetune(PgoBen):

@@ -7,8 +7,8 @@ Departure: that space is kept as in GPM, where DualGPM keeps its complement once
 import torch
 from torch import Tensor
 
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.measure.comparisons.comparison import Comparison, LinearHead
+from edge_fsdil.workbench.shots import Shots
 
 RANK = 10
 KEPT_SHARE = 0.95  # of the inputs' energy; it rises to 1 over the stages

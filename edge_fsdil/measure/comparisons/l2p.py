@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.measure.comparisons.comparison import Comparison, LinearHead
+from edge_fsdil.workbench.shots import Shots
 
 TOP, KEY_WEIGHT = 4, 1.0
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from edge_fsdil.learning.pgo_ben import divergence
 from edge_fsdil.measure.comparisons.finetune import Finetune
+from edge_fsdil.prompts.pgo_ben import divergence
 
 TEMPERATURE = 2.0
 

@@ -15,14 +15,14 @@ import torch.nn.functional as F
 from PIL import ImageOps
 from torch import Tensor, nn
 
-from edge_fsdil.cameras.pictures import Picture, prepare, to_image
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.measure.comparisons.comparison import Comparison
 from edge_fsdil.model.backbone import SMALL_BACKBONE
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
 from edge_fsdil.model.loading import load_weights, obtain_backbone
 from edge_fsdil.model.tower import ImageTower, tower_weights
+from edge_fsdil.pictures.crops import Picture, prepare, to_image
+from edge_fsdil.workbench.shots import Shots
 
 IMAGE_SIZE = 224
 

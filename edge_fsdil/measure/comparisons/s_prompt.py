@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edge_fsdil.learning.prompt_model import MASKED
-from edge_fsdil.learning.shots import Shots
 from edge_fsdil.measure.comparisons.comparison import Comparison, LinearHead
+from edge_fsdil.prompts.prompt_model import MASKED
+from edge_fsdil.workbench.shots import Shots
 
 CENTROIDS = 5
 _ROUNDS = 50

@@ -4,7 +4,6 @@ import runpy
 from pathlib import Path
 
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.learning.methods import METHODS
 from edge_fsdil.measure.comparisons.coda_prompt import CodaPrompt
 from edge_fsdil.measure.comparisons.comparison import Comparison
 from edge_fsdil.measure.comparisons.cp_prompt import CpPrompt
@@ -14,6 +13,7 @@ from edge_fsdil.measure.comparisons.inflora import InfLora
 from edge_fsdil.measure.comparisons.l2p import L2p
 from edge_fsdil.measure.comparisons.peers import Frigate, VisionState
 from edge_fsdil.measure.comparisons.s_prompt import SPrompt
+from edge_fsdil.prompts.methods import METHODS
 
 COMPARISONS: dict[str, type[Comparison]] = {
     "l2p": L2p,

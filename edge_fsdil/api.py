@@ -1,0 +1,524 @@
+"""`Classifier` and `Site`: the public surface, which the commands and routes use too."""
+
+import logging
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+from weakref import WeakSet
+
+import numpy as np
+
+from edge_fsdil.classifier import transfer
+from edge_fsdil.classifier.classifier import (
+    Answer,
+    ClassifierStore,
+    Correction,
+    CorrectionInfo,
+    Prediction,
+    VersionInfo,
+    answer,
+)
+from edge_fsdil.classifier.explanation import Explanation, explain
+from edge_fsdil.classifier.export import Exported, export_model
+from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
+from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.names import clean_class_names, name_key, refuse_reserved
+from edge_fsdil.core.paths import StrPath
+from edge_fsdil.engines.encoder import Runtime
+from edge_fsdil.learning import label_set
+from edge_fsdil.learning.advice import Flags, advice_for
+from edge_fsdil.learning.correction import without_correction
+from edge_fsdil.learning.merging import checked_merge
+from edge_fsdil.learning.regions import tighter_region
+from edge_fsdil.learning.report import Score
+from edge_fsdil.model.backbone import DEFAULT_BACKBONE
+from edge_fsdil.pictures.crops import Color, Crop, Picture
+from edge_fsdil.pictures.examples import read_examples
+from edge_fsdil.pictures.region import parse_area
+from edge_fsdil.site.config import Setup, View, choose_name
+from edge_fsdil.site.flags import flags_of
+from edge_fsdil.site.folder import SiteFolder
+from edge_fsdil.site.rules import VIEW_RULES
+from edge_fsdil.site.status import CameraStatus, ClassifierStatus, SiteStatus, Status, ViewStatus, status_of
+from edge_fsdil.versions.store import Home
+from edge_fsdil.versions.version import Version, outline
+from edge_fsdil.watching.frame_loop import FrameLoop
+from edge_fsdil.watching.scoring import score_pictures, score_table
+from edge_fsdil.watching.states import Reading, confident, least_confidences, only_changes
+from edge_fsdil.workbench.framing import Framing
+from edge_fsdil.workbench.shots import PicturesByClass, Shots
+from edge_fsdil.workbench.workbench import Progress, no_progress
+
+AreaLike = str | Sequence[float] | Sequence[Sequence[float]]  # x, y, width and height, or four corners
+Labelled = PicturesByClass | StrPath  # pictures by class name, or a folder or zip archive of them
+Folder = StrPath | SiteFolder | None
+
+log = logging.getLogger(__name__)
+
+
+def find_classifier(
+    folder: Folder, classifier: str | None, view: str | None, options: dict[str, Any]
+) -> tuple[SiteFolder, str, Path]:
+    """The site, the classifier's name and its home, which may be empty. `folder` is the site's or the home."""
+    site, own = (folder, None) if isinstance(folder, SiteFolder) else SiteFolder.of_classifier(folder, options)
+    return site, *site.choose_classifier(classifier or own, view)
+
+
+def framing_of(setup: Setup, home: Path, view: str | None = None) -> tuple[Framing, View | None]:
+    """That of the view named, or of the only one. Pictures for several views come cut out already."""
+    views = [each for each in setup.views.values() if each.home == home]
+    watched = frozenset(outline(each.taught_region) for each in views)
+    if view is None and len({(each.region, each.rotation) for each in views}) != 1:
+        return Framing(watched=watched if len(watched) > 1 else watched | {()}), None
+    chosen = views[0] if view is None else setup.view(view)
+    return Framing(chosen.region, chosen.rotation, watched, setup.scene(chosen.camera), chosen.first_region), chosen
+
+
+class _Sight(NamedTuple):
+    """How the site, as it is set up, has a classifier see its pictures."""
+
+    setup: Setup
+    framing: Framing
+    view: View | None
+    threshold: float
+
+
+class Classifier:
+    """Classifies with the active version, and follows it and the site's settings as they change. Safe across threads.
+
+    `home` is a lone home, a site's folder or one of its homes. `classifier` and `view` choose among several; whole
+    pictures are turned and cut as that view's frames are. Keyword `options` override the settings, such as `engine`.
+    Every failure raises `EdgeFsdilError`.
+    """
+
+    def __init__(
+        self,
+        home: Folder = None,
+        *,
+        classifier: str | None = None,
+        view: str | None = None,
+        _unsaved: Version | None = None,
+        **options: Any,
+    ) -> None:
+        self.site, self.name, self.home = find_classifier(home, classifier, view, options)
+        self.store = (
+            ClassifierStore(Home(self.home), self.site.engine, _unsaved) if _unsaved else self.site.store(self.home)
+        )
+        self._view = view
+        self._last_sight: _Sight | None = None
+
+    @classmethod
+    def create(
+        cls,
+        home: Folder,
+        classes: Iterable[str],
+        backbone: str = DEFAULT_BACKBONE,
+        image_size: int | None = None,
+        *,
+        defer: bool = False,
+        classifier: str | None = None,
+        view: str | None = None,
+        **options: Any,
+    ) -> "Classifier":
+        """Start a home at version 0. With `defer`, nothing is written until the first `learn` has a version."""
+        site, name, path = find_classifier(home, classifier, view, options)
+        Home(path).require_empty()
+        if isinstance(classes, str):
+            raise EdgeFsdilError("The classes are one string.", 'Pass a list, such as ["open", "closed"].')
+        refuse_reserved(*(names := clean_class_names(classes)))
+        from edge_fsdil.learning.first_version import first_version
+
+        version = first_version(names, os.fspath(backbone), image_size)
+        if not defer:
+            Home(path).start(version)
+        return cls(site, classifier=name, view=view, _unsaved=version if defer else None)
+
+    @classmethod
+    def load(cls, home: Folder, file: StrPath, *, classifier: str | None = None, **options: Any) -> "Classifier":
+        """Activate a saved version in a home, which may be new. A new lone home takes its region too."""
+        site, name, path = find_classifier(home, classifier, None, options)
+        is_new = not Home(path).exists()
+        with site.following_classes(path):
+            region = transfer.load_version(Home(path), Path(file)).region
+        loaded = cls(site, classifier=name)
+        if is_new and region and site.setup().is_lone and not loaded.framing.region:
+            loaded.set_region(region)
+        elif stale := loaded.status().stale_domains:
+            log.warning("This version learned %s through another region than is watched here.", ", ".join(stale))
+        return loaded
+
+    @property
+    def view(self) -> View | None:
+        """None if several views cut their pictures differently, and none was named."""
+        return self._sight().view
+
+    @property
+    def framing(self) -> Framing:
+        return self._sight().framing
+
+    @property
+    def unknown_threshold(self) -> float:
+        return self._sight().threshold
+
+    @property
+    def runtime(self) -> Runtime:
+        """What `predict` runs on. The first use opens the engine, and builds it if it is not cached."""
+        return self.store.encoder(self.store.version()).runtime
+
+    @overload
+    def predict(  # type: ignore[overload-overlap]
+        self, picture: Picture | Crop, color: Color = ..., *, region: AreaLike | None = ...
+    ) -> Prediction: ...
+
+    @overload
+    def predict(
+        self, picture: Iterable[Picture | Crop], color: Color = ..., *, region: AreaLike | None = ...
+    ) -> list[Prediction]: ...
+
+    def predict(
+        self, picture: Any, color: Color = "rgb", *, region: AreaLike | None = None
+    ) -> Prediction | list[Prediction]:
+        """Classify an array, a PIL image, a file or its bytes; a list or a stacked array of them gives a list.
+
+        `color` is an array's channel order. `region` takes the place of the view's own for this call.
+        """
+        framing = None if region is None else replace(self.framing, region=parse_area(region))
+        pictures = picture if (is_several := _is_several(picture)) else [picture]
+        predictions = [each.prediction for _, each in self.answers(pictures, framing, color)]
+        return predictions if is_several else predictions[0]
+
+    def answers(
+        self, pictures: Iterable[Picture | Crop], framing: Framing | None = None, color: Color = "rgb"
+    ) -> Generator[tuple[Crop, Answer], None, None]:
+        """Under the view's thresholds and, unless another is given, its framing."""
+        version, (_, own, view, threshold) = self.store.version(), self._sight()
+        encoder = self.store.encoder(version)
+        waiting = (framing or own).crops(pictures, version.cut, color)
+        while crops := list(islice(waiting, encoder.batch_size)):
+            answers = answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold)
+            for crop, found in zip(crops, answers, strict=True):
+                prediction = found.prediction.unless(crop.doubt)
+                yield crop, Answer(confident(prediction, view), found.signature)
+
+    def explain(self, picture: Picture | Crop, color: Color = "rgb") -> Explanation:
+        """The answer, with maps of where the picture is unusual and of what spoke for its class."""
+        version, view = self.store.version(), self.view
+        pixels = self._framing_for("explained").crop(picture, version.cut, color).pixels
+        found = explain(version, self.store.encoder(version), pixels, self.unknown_threshold)
+        return replace(found, prediction=confident(found.prediction, view))
+
+    def score(self, pictures: Labelled, color: Color = "rgb", *, progress: Progress = no_progress) -> Score:
+        """The error report, under the view's thresholds. Of a folder with splits, the validation split is scored."""
+        framing = self._framing_for("scored")
+        flags, version, tighter = self.flags(_folder_of(pictures))._replace(has_more=True), self.store.version(), None
+        if isinstance(pictures, str | os.PathLike):
+            examples = read_examples(Path(pictures), framing.unturned_region)
+            pictures = examples.check | examples.untaught or examples.learn
+        labelled = self._by_class(pictures)[1]
+        score = score_pictures(self.store, labelled, framing, self.view, self.unknown_threshold, color, progress)
+        if flags.files and score.wrong and not score.foreign:
+            tighter = tighter_region(version, Shots(version, labelled, framing), self.store.bench(version, progress))
+        return replace(score, advice=advice_for(version, None, score, tighter, flags))
+
+    def learn(
+        self,
+        domain: str,
+        pictures: Labelled,
+        *,
+        method: str | None = None,
+        check: Labelled | None = None,
+        force: bool = False,
+        afresh: bool = False,
+        color: Color = "rgb",
+        progress: Progress = no_progress,
+        on_first: Callable[[LearnResult], object] | None = None,
+        **settings: Any,
+    ) -> LearnResult:
+        """Learn a domain, and activate the result unless the guard objects.
+
+        A version from the sums is active at once, which `on_first` hears of; trained prompts replace it where
+        they help. A first lesson that nobody waits for makes only the version of its `method`.
+        `check` holds pictures for the accuracy before and after. `afresh` forgets the earlier lessons. `settings` are
+        `epochs`, `seed` and the rest of docs/method.md. `progress` gets a stage's name, its steps done and in all.
+        """
+        to_learn, to_check = self._by_class(pictures)
+        held_out = self._by_class(check)[1] if check else {} if to_check is to_learn else to_check
+        lesson = Lesson(domain, to_learn, held_out, method, settings, force, afresh, color)
+        return self._teach(replace(lesson, flags=self.flags(_folder_of(pictures))), progress, on_first)
+
+    def flags(self, files: Path | None = None) -> Flags:
+        return flags_of(self.site, self.name, self._view, files)
+
+    def prepare(self, lesson: Lesson, unfinished: LessonRun | None = None) -> LessonRun:
+        lesson = replace(lesson, flags=lesson.flags or self.flags())
+        return LessonRun(self.store, lesson, self.framing, self.unknown_threshold, unfinished)
+
+    def correct(
+        self, picture: Picture | Crop, label: str, *, domain: str | None = None, color: Color = "rgb"
+    ) -> Correction:
+        """Give one picture, and those very like it, their right class, as a version that `rollback` undoes.
+
+        It is not activated if the guard objects. `domain` is by default the known one that the picture is most like.
+        """
+        crop, view = self.framing.crop(picture, self.store.version().cut, color), self.view
+        return self.store.correct(crop, label, domain, self.unknown_threshold, lambda found: confident(found, view))
+
+    def add_class(
+        self,
+        name: str,
+        pictures: Iterable[Picture | Crop],
+        *,
+        domain: str | None = None,
+        method: str | None = None,
+        force: bool = False,
+        color: Color = "rgb",
+        progress: Progress = no_progress,
+        on_first: Callable[[LearnResult], object] | None = None,
+        **settings: Any,
+    ) -> LearnResult:
+        """Add a class from pictures taken in `domain`, by default the one that was learned last."""
+        version, labelled = self.store.version(), self._by_class({name: pictures})[0]
+        refuse_reserved(name)
+        domain = domain or version.latest_domain
+        lesson = Lesson(domain, labelled, {}, method or version.method, settings, force, color=color, new_class=name)
+        return self._teach(lesson, progress, on_first)
+
+    def name_class(self, name: str) -> Status:
+        """Add a class of which there are no pictures yet. It is never the answer until a lesson has shown it."""
+        self.store.name_class(name)
+        return self.status()
+
+    def remove_class(self, name: str) -> Status:
+        with self.site.following_classes(self.home):
+            self.store.written_home().update(lambda active: label_set.without_class(active, name))
+        return self.status()
+
+    def rename_class(self, old: str, new: str) -> Status:
+        refuse_reserved(new)
+        with self.site.following_classes(self.home):
+            self.store.written_home().update(lambda active: label_set.renamed(active, old, new))
+        return self.status()
+
+    def set_region(self, region: AreaLike | None) -> Status:
+        """Watch x, y, width and height, as fractions of the frame, or four corners; None watches all of it."""
+        area = None if region is None else parse_area(region if isinstance(region, str) else list(region))
+        self.site.change_view(self.require_view().name, None, {"region": area and np.array(area).tolist()})
+        return self.status()
+
+    def set_least_confidence(self, name: str, share: float) -> None:
+        """For the view that was named, or all of the classifier's. With 0, the class has none."""
+        version = self.store.version()
+        name = version.class_names[version.class_index(name)]
+        views = [self.require_view()] if self._view else [*self.site.setup().views.values()]
+        for view in (each for each in views if each.home == self.home):
+            least = {key: own for key, own in view.least_confidence.items() if name_key(key) != name_key(name)}
+            self.site.change_view(
+                view.name, None, {"least_confidence": least | ({name: share} if share else {}) or None}
+            )
+
+    def require_view(self) -> View:
+        """The one that was named, or the classifier's only one."""
+        own = [view.name for view in self.site.setup().views.values() if view.home == self.home]
+        return self.site.setup().views[choose_name(self._view, own, "view")]
+
+    def status(self) -> Status:
+        setup = self.site.setup()
+        return status_of(self.store, setup, *framing_of(setup, self.home, self._view))
+
+    def history(self) -> list[VersionInfo]:
+        return list(map(self.store.describe, self.store.home.numbers()))
+
+    def corrections(self) -> list[CorrectionInfo]:
+        """Those that the active version holds. `drop_correction` takes any of them."""
+        version = self.store.version()
+        numbered = (point for point in version.corrections if point.number is not None)
+        return [CorrectionInfo(each.number or 0, version.class_name(each.class_id), each.domain) for each in numbered]
+
+    def rollback(self, version: int | None = None) -> Status:
+        """Activate the version before the active one, or any that `history` lists."""
+        with self.site.following_classes(self.home):
+            self.store.rollback(version)
+        return self.status()
+
+    def drop_correction(self, version: int) -> Status:
+        """Take away the correction that made this version, and keep everything since."""
+        self.store.written_home().update(lambda active: without_correction(active, version))
+        return self.status()
+
+    def pin(self, version: int, pinned: bool = True) -> None:
+        """Keep a version for good, or no longer."""
+        self.store.home.pin(version, pinned)
+
+    def save(self, file: StrPath, with_backbone: bool = False) -> None:
+        """Write the active version as one file. The settings, such as the camera and the broker, are not in it."""
+        transfer.save_version(self.store.version(), Path(file).absolute(), with_backbone)
+
+    def merge(self, *files: StrPath, check: Labelled | None = None) -> transfer.Merged:
+        """Add what these saved versions learned, as one new version. What they share with this one counts once.
+
+        It is not activated if it is worse on the pictures to `check` with.
+        """
+        home, paths = self.store.written_home(), [Path(file) for file in files]
+        pictures = self._by_class(check)[1] if check else None
+
+        def checked(own: Version, draft: Version) -> Version:
+            shots, bench = Shots(own, pictures or {}, self.framing), self.store.bench(own, no_progress)
+            return checked_merge(own, draft, shots, bench, self.unknown_threshold)
+
+        return transfer.merge_versions(home, paths, check=checked if pictures else None)
+
+    def export(
+        self, out: StrPath, format: str = "onnx", *, with_corrections: bool = False, with_text: bool = False
+    ) -> Exported:
+        """Write a model that runs without this package; returns what it was checked on, and what it left out."""
+        engine = self.store.engine.in_fp32() if self.store.step_down_reason() else self.store.engine
+        version, view = self.store.version(), self.view
+        least = least_confidences(view, version.class_names) if view else dict.fromkeys(version.class_names, 0.0)
+        rules = self._framing_for("given to the export"), self.unknown_threshold, least
+        return export_model(version, Path(out).absolute(), format, engine, *rules, with_corrections, with_text)
+
+    def close(self) -> None:
+        """Free the engine. A later call opens it again."""
+        self.store.close()
+
+    def __enter__(self) -> "Classifier":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _sight(self) -> _Sight:
+        setup, sight = self.site.setup(), self._last_sight
+        if sight is None or sight.setup is not setup:
+            framing, view = framing_of(setup, self.home, self._view)
+            sight = self._last_sight = _Sight(setup, framing, view, (view or setup.config).unknown_threshold)
+        return sight
+
+    def _teach(
+        self, lesson: Lesson, progress: Progress, on_first: Callable[[LearnResult], object] | None
+    ) -> LearnResult:
+        is_in_use = bool(self.store.version().lessons)
+        return self.prepare(lesson).run(progress, on_first or ((lambda first: None) if is_in_use else None))
+
+    def _framing_for(self, purpose: str) -> Framing:
+        if self.view is None and len(self.framing.watched) > 1:
+            log.warning(
+                "Several views share %r, so pictures %s must be cut out already. Else name a view.", self.name, purpose
+            )
+        return self.framing
+
+    def _by_class(self, pictures: Labelled) -> tuple[PicturesByClass, PicturesByClass]:
+        """Those to learn from and those to check with, which differ only for a folder with splits."""
+        if isinstance(pictures, str | os.PathLike):
+            examples = read_examples(Path(pictures), self.framing.unturned_region)
+            return examples.learn, examples.check or examples.learn
+        if not isinstance(pictures, Mapping):
+            raise EdgeFsdilError("The pictures are not labelled.", 'Pass {"class name": [pictures]}, or a folder.')
+        for name, own in pictures.items():
+            if not isinstance(name, str):
+                raise EdgeFsdilError(f"The class name {name!r} is not text.", f"Pass it as {str(name)!r}.")
+            if not _is_several(own):
+                raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
+        return pictures, pictures
+
+
+class Site:
+    """The cameras, views and classifiers of a site's folder or a lone home. It follows edits and new versions.
+
+    Keyword `options` override the settings. Every failure raises `EdgeFsdilError`.
+    """
+
+    def __init__(self, folder: StrPath | None = None, **options: Any) -> None:
+        self._folder, self._loops = SiteFolder(folder, options), WeakSet[FrameLoop]()
+        self._folder.require_started()
+
+    def readings(self, frames: int | None = None, *, changes: bool = False) -> Generator[Reading, None, None]:
+        """A reading for each view and look, or only the `changes` of state. `frames` ends it after that many looks."""
+        with closing(FrameLoop(self._folder)) as loop:
+            self._loops.add(loop)
+            yield from only_changes(loop.watch(frames)) if changes else loop.watch(frames)
+
+    def play(
+        self, paths: StrPath | Iterable[StrPath], camera: str | None = None, *, changes: bool = False
+    ) -> Generator[Reading, None, None]:
+        """Readings of pictures, folders and recordings, through the views of a camera, which stays closed."""
+
+        def fail(error: EdgeFsdilError) -> None:
+            raise error
+
+        listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+        readings = FrameLoop(self._folder, camera=camera).play([Path(path) for path in listed], fail)
+        yield from only_changes(readings) if changes else readings
+
+    def score(
+        self,
+        frames: StrPath | None,
+        labels: StrPath,
+        *,
+        camera: str | None = None,
+        view: str | None = None,
+        classifier: str | None = None,
+        progress: Progress = no_progress,
+    ) -> dict[str, Score]:
+        """Each classifier's error report, from a folder of whole frames and a table of frame, view and label.
+
+        With no `frames`, the table names times in Frigate's recordings.
+        """
+        only = {"camera": camera, "view": view, "classifier": classifier}
+        return score_table(self._folder, None if frames is None else Path(frames), Path(labels), only, progress)
+
+    def classifier(self, name: str | None = None, view: str | None = None) -> Classifier:
+        """By the name that its views give it, or by a view. Neither is needed where there is one."""
+        return Classifier(self._folder, classifier=name, view=view)
+
+    def status(self) -> SiteStatus:
+        setup, classifiers = self._folder.setup(), {}
+        cameras = {
+            name: CameraStatus(name, str(camera.address), camera.fps, [view.name for view in setup.views_of(name)])
+            for name, camera in setup.cameras.items()
+        }
+        views = {
+            name: ViewStatus(
+                name,
+                view.camera,
+                view.classifier,
+                view.region,
+                view.hold,
+                view.unknown_threshold,
+                {key: getattr(view, key) for key in VIEW_RULES},
+            )
+            for name, view in setup.views.items()
+        }
+        for name, home in self._folder.homes().items():
+            try:
+                status, problem = self.classifier(name).status() if Home(home).exists() else None, None
+            except EdgeFsdilError as error:
+                status, problem = None, str(error)
+            own = [view.name for view in views.values() if view.classifier == name]
+            classifiers[name] = ClassifierStatus(name, str(home), own, status, problem)
+        return SiteStatus(str(self._folder.path), cameras, views, classifiers)
+
+    def close(self) -> None:
+        """End `readings`, from any thread, and release the cameras."""
+        for loop in list(self._loops):
+            loop.close()
+
+    def __enter__(self) -> "Site":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _folder_of(pictures: Labelled) -> Path | None:
+    return Path(pictures) if isinstance(pictures, str | os.PathLike) else None
+
+
+def _is_several(pictures: object) -> bool:
+    """A list, an iterator or a stacked array, as against one picture."""
+    is_one = isinstance(pictures, str | bytes | bytearray | memoryview | Crop) or getattr(pictures, "ndim", 4) != 4
+    return isinstance(pictures, Iterable) and not is_one

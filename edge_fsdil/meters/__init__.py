@@ -1,0 +1,1 @@
+"""Readings: the number that several views show together."""

@@ -1,0 +1,1 @@
+"""Files, folders, tables and videos, and the one crop."""

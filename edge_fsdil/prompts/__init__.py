@@ -1,0 +1,1 @@
+"""Training prompts: PGO-BEn and VPrompt."""

@@ -1,0 +1,1 @@
+"""What learning works with: shots in memory, their framing, the settings and the frozen towers."""
