@@ -15,7 +15,7 @@ import httpx
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
-from camera import Lines, free_port, wait_for
+from camera import Lines, free_port, serving, wait_for
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.web.server import open_service
 
@@ -115,13 +115,13 @@ class Receiver:
             def log_message(self, *arguments):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        self._parts = ExitStack()
+        server = self._parts.enter_context(ThreadingHTTPServer(("127.0.0.1", self.port), Handler))
+        self._parts.enter_context(serving(server))
         return self
 
     def __exit__(self, *exception):
-        self._server.shutdown()
-        self._server.server_close()
+        self._parts.close()
 
 
 class Mosquitto:

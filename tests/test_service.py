@@ -46,6 +46,8 @@ def test_teaching_through_the_api_survives_a_crash_in_learning(served, camera):
     child.kill()
     assert served.finished_job()["status"] == "failed" and len(served.get("shots")) == 6
 
+    news = []
+    served.service.table.on_row.append(lambda row: row.is_news and news.append(row.state.version))
     served.post("learn", domain="night", method="lda")
     result = served.finished_job()["result"]
     assert result.items() >= {"activated": True, "images": 6}.items()
@@ -53,10 +55,11 @@ def test_teaching_through_the_api_survives_a_crash_in_learning(served, camera):
     assert served.get("shots") == [] and result["version"] in [row["version"] for row in served.get("history")]
     assert served.http.post("/api/rollback").json()["version"] == 1
     served.wait_until(version=1)
-    assert [entry["version"] for entry in served.get("timeline")][-2:] == [result["version"], 1]
+    wait_for(lambda: news[-2:] == [result["version"], 1])
 
     served.capture(camera, "red")
-    assert served.http.put("/api/roi", json={"roi": [0, 0, 0.5, 1]}).json()["roi"] == [0, 0, 0.5, 1]
+    served.http.patch("/api/views", json={"region": [0, 0, 0.5, 1]}).raise_for_status()
+    assert served.get("status")["roi"] == [0, 0, 0.5, 1]
     wait_for(lambda: served.get("shots") == [])
 
 
@@ -73,7 +76,7 @@ def test_who_gets_in_and_what_they_may_send(home, spawn, camera):
     ] == ["127.0.0.1"]
 
     paths = [path.replace("{id}", "1") for path in http.get("/openapi.json").json()["paths"]]
-    assert {"/api/classify", "/api/learn", "/api/roi", "/metrics", "/health"} < set(paths)
+    assert {"/api/classify", "/api/learn", "/api/views", "/metrics", "/health"} < set(paths)
     with httpx.Client(base_url=served.url, headers={"authorization": "Bearer sesam"}, trust_env=False) as stranger:
         assert {path for path in paths if stranger.get(path).status_code != 401} == {"/health"}
     for headers in (
@@ -102,10 +105,8 @@ def test_who_gets_in_and_what_they_may_send(home, spawn, camera):
     assert http.post("/api/classify", content=bytes(MAX_UPLOAD_BYTES + 1)).status_code == 413
     assert http.post("/api/classify", content=(bytes(1 << 20) for _ in range(33))).status_code == 413
     assert http.post("/api/shots", json={"label": "purple"}).status_code == 400
-    assert (
-        http.put("/api/roi", content='{"roi": [NaN, 0, 1]}', headers={"content-type": "application/json"}).status_code
-        == 422
-    )
+    not_finite = {"content": '{"region": [NaN, 0, 1, 1]}', "headers": {"content-type": "application/json"}}
+    assert http.patch("/api/views", **not_finite).status_code == 422
 
     families = {family.name: family.samples for family in text_string_to_metric_families(http.get("/metrics").text)}
     assert {sample.labels["label"]: sample.value for sample in families["edge_fsdil_state"]} == {

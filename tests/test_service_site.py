@@ -15,9 +15,9 @@ from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.teaching import held
-from edge_fsdil.teaching.held import HeldPicture, HeldPictures, Moments, group_alike
+from edge_fsdil.teaching.held import DistinctPictures, HeldPicture, HeldPictures, group_alike
 from edge_fsdil.watching.states import Reading, State, StateTable
-from edge_fsdil.web.watching import timelines
+from edge_fsdil.web.history import timelines
 from pictures import picture
 from sites import editing, record, two_bays, write_site
 
@@ -47,7 +47,7 @@ def test_routes_name_their_view_and_refuse_in_one_form(served):
     assert [(state["view"], state["label"]) for state in served.get("states")] == [("left", "red"), ("right", "green")]
     assert served.get("reading?view=RIGHT").items() >= {"view": "right", "camera": "yard", "label": "green"}.items()
     assert served.get("status?view=left").items() >= {"roi": [0, 0, 0.5, 1], "classifier": "bays"}.items()
-    assert {entry["view"] for entry in served.get("timeline?view=left")} == {"left"}
+    assert {event["view"] for event in wait_for(lambda: served.get("events?view=left"))} == {"left"}
     assert http.post("/api/classify?view=right", content=png(two_bays(("red", "blue")))).json()["label"] == "blue"
 
     as_json = {"headers": {"content-type": "application/json"}}
@@ -97,7 +97,7 @@ def test_shots_that_are_taken_while_the_region_changes_are_dropped(served):
     served.post("shots?view=right", label="green", count=1)
     taking.start()
     wait_for(lambda: served.get("site")["work"]["capturing"])
-    served.http.put("/api/roi?view=left", json={"roi": [0, 0, 0.4, 1]}).raise_for_status()
+    served.http.patch("/api/views?view=left", json={"region": [0, 0, 0.4, 1]}).raise_for_status()
     taking.join()
     assert answers[0].status_code == 409 and [shot["view"] for shot in served.get("shots")] == ["right"]
     assert "the region changed while" in served.get("site")["work"]["notices"][0]["text"]
@@ -137,7 +137,7 @@ def test_a_recording_leaves_moments_to_name(start, quick_home, tmp_path):
 
 
 def test_a_rare_state_outlasts_any_number_of_common_ones():
-    random, moments = np.random.default_rng(0), Moments(most=12, room=1 << 20)
+    random, moments = np.random.default_rng(0), DistinctPictures(most=12, room=1 << 20)
     common, rare, other = np.eye(64)[:3]
     for index in range(2000):
         look = (rare if index == 50 else other if index % 400 == 0 else common) + random.normal(0, 0.02, 64)
@@ -157,7 +157,7 @@ def test_all_that_is_held_stays_within_its_bound_at_400_views(quick_home, tmp_pa
         crop, look = Crop(random.integers(0, 256, (32, 32, 3), np.uint8)), random.normal(size=32)
         view, look, state = table.setup.views[str(index % 400)], look / np.linalg.norm(look), State(str(index))
         table.record(
-            Reading(view.name, "yard", "bays", "", index, 1, state, prediction=prediction, crop=crop, look=look)
+            Reading(view.name, "yard", "bays", "", index, 1, state, prediction=prediction, crop=crop, signature=look)
         )
         pictures.add_moment("uploaded", view, look, index, crop)
     for kind in ("recent", "unsure"):

@@ -14,7 +14,7 @@ from camera import wait_for
 from edge_fsdil.core.limits import MAX_UPLOAD_BYTES
 from edge_fsdil.site.config import Config
 from edge_fsdil.web import gatekeeper
-from edge_fsdil.web.gatekeeper import Gatekeeper, RefusedError, Uploads, refusal
+from edge_fsdil.web.gatekeeper import Gatekeeper, RefusedError, Uploads
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def http():
         try:
             return JSONResponse(await uploads.take(request, lambda body: len(body.read())))
         except RefusedError as error:
-            return refusal(error.status, error.cause, error.next_step)
+            return error.response()
 
     app = Starlette(routes=[Route("/{path:path}", measure, methods=["GET", "POST"])])
     config = uvicorn.Config(Gatekeeper(app, Config(token="sesame")), log_config=None, lifespan="off", ws="none")

@@ -20,7 +20,7 @@ from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.teaching.held import ROOM
 from edge_fsdil.watching.frame_loop import FrameLoop
 from edge_fsdil.watching.position import Position
-from edge_fsdil.watching.states import Edit, Reading, Row
+from edge_fsdil.watching.states import Edit, Row
 
 _ANSWER_SECONDS = 60.0  # from the frame on
 _PICTURE_SIZE = 640
@@ -112,8 +112,11 @@ class ViewCommands:
     def _on_row(self, row: Row) -> None:
         reading = row.reading
         if row.is_new_state and reading.crop and (view := self._table.setup.views[reading.view]).picture:
+            pixels, frame = reading.crop.pixels, self._loop.frame(view.camera)
+            if frame and frame.time == reading.time:  # of an earlier one that is judged again, only the crop is left
+                pixels = frame.pixels.array(view.region and view.region.box(*frame.size))
             self._pictures.pop(view.name, None)
-            self._pictures[view.name] = _jpeg(reading, view, self._loop.frame(view.camera))
+            self._pictures[view.name] = as_jpeg(Image.fromarray(pixels), _PICTURE_SIZE)
             while sum(map(len, self._pictures.values())) > ROOM["changes"]:
                 del self._pictures[next(iter(self._pictures))]
         if (reading.asked or not reading.available) and (answer := self._judging.pop(reading.view, None)):
@@ -135,7 +138,8 @@ def accept(position: Position, site: SiteFolder, camera: str, move_regions: bool
         scene.accepted = scene.last = shift
         scene.save()
         return []
-    regions = {view.name: _moved(view.region, shift, setup.is_lone) for view in views if view.region}
+    must_be_upright = not site.has_site_file  # a config.toml holds only a box
+    regions = {view.name: _moved(view.region, shift, must_be_upright) for view in views if view.region}
     scene.moved_regions |= {
         parse_area(new): first for view in views if (new := regions[view.name]) and (first := view.taught_region)
     }
@@ -163,12 +167,10 @@ def fresh_frame(camera: Camera) -> Frame:
         camera.pace.hurry(0)
 
 
-def _jpeg(reading: Reading, view: View, frame: Frame | None) -> bytes:
-    if frame and frame.time == reading.time:
-        image = Image.fromarray(frame.pixels.array(view.region and view.region.box(*frame.size)))
-        image.thumbnail((_PICTURE_SIZE, _PICTURE_SIZE), Image.Resampling.BILINEAR)
-    else:  # an earlier picture was judged again, of which only the crop is left
-        assert reading.crop is not None
-        image = Image.fromarray(reading.crop.pixels)
+def as_jpeg(image: Image.Image, size: int) -> bytes:
+    """At most `size` pixels a side."""
+    if (scale := size / max(image.size)) < 1:
+        smaller = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+        image = image.resize(smaller, Image.Resampling.BILINEAR, reducing_gap=1.0)
     image.save(encoded := io.BytesIO(), "JPEG", quality=80)
     return encoded.getvalue()

@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -94,8 +94,8 @@ class FrozenFrame(NamedTuple):
     frame: Frame
 
 
-class Moments:
-    """The most different pictures of a view. When it is full, one of the two most alike goes, so a rare state stays."""
+class DistinctPictures:
+    """A view's moments. When it is full, one of the two most alike goes, so a rare state stays."""
 
     def __init__(self, most: int, room: int) -> None:
         self.kept: list[HeldPicture] = []
@@ -138,14 +138,13 @@ class HeldPictures:
 
     def __init__(self, table: StateTable) -> None:
         self.table = table
+        # Each list is replaced and never changed, so any thread may go through it.
         self.shots: list[HeldPicture] = []  # that wait for a lesson
+        # Oldest first. "kept" ones are being corrected, and "dropped" ones are the last few shots, for an Undo.
+        self._lists: dict[str, list[HeldPicture]] = {"kept": [], "recent": [], "unsure": [], "dropped": []}
         self._aside: list[HeldPicture] = []  # shots of a class that only another version has
-        self._kept: list[HeldPicture] = []  # for a correction
-        self._dropped: list[HeldPicture] = []  # the last few shots, for an Undo
         self.capturing: dict[str, float] = {}  # by view: how far its capture has come, from 0 to 1
-        self._newest: dict[str, dict[str, list[HeldPicture]]] = {"recent": {}, "unsure": {}}  # by kind and view
-        self._used = dict.fromkeys(self._newest, 0)
-        self._moments: dict[str, dict[str, Moments]] = {kind: {} for kind in _MOST_MOMENTS}
+        self._moments: dict[str, dict[str, DistinctPictures]] = {"uploaded": {}, "seen": {}}  # by kind and view
         self._frozen: list[FrozenFrame] = []
         self._last_unsure: dict[str, tuple[float, Array]] = {}
         self._notices: deque[tuple[float, str]] = deque(maxlen=_MOST_NOTICES)
@@ -157,9 +156,7 @@ class HeldPictures:
 
     def newest(self, kind: str, view: str | None) -> list[HeldPicture]:
         """The "recent" or "unsure" ones, oldest first."""
-        with self.table.lock:
-            lists = [own for name, own in self._newest[kind].items() if view in (None, name)]
-        return sorted(itertools.chain(*lists), key=lambda picture: picture.id)
+        return [picture for picture in self._lists[kind] if view in (None, picture.view)]
 
     def groups(self, view: str) -> list[list[HeldPicture]]:
         """Uploads are grouped apart, since they may differ from the camera's pictures more than states do."""
@@ -170,16 +167,15 @@ class HeldPictures:
     def find(self, numbers: Collection[int], with_dropped: bool = False) -> list[HeldPicture]:
         """Those that are still held, which must be at least one."""
         with self.table.lock:
-            lists = [self._kept, self.shots, *(own for by_view in self._newest.values() for own in by_view.values())]
+            lists = [self.shots, *(own for kind, own in self._lists.items() if kind != "dropped" or with_dropped)]
             lists += [own.kept for by_view in self._moments.values() for own in by_view.values()]
-            lists += [self._dropped] * with_dropped
         if found := {picture.id: picture for own in lists for picture in own if picture.id in numbers}:
             return list(found.values())
         raise _gone(next(iter(numbers)))
 
     def keep(self, number: int) -> None:
         with self.table.lock:
-            self._kept = [*self._kept, *self.find([number])][-_MOST_RECENT:]
+            self._lists["kept"] = [*self._lists["kept"], *self.find([number])][-_MOST_RECENT:]
 
     def add_recent(self, reading: Reading) -> HeldPicture:
         assert reading.crop is not None
@@ -194,21 +190,19 @@ class HeldPictures:
         with self.table.lock:
             if not self.is_current(view.name, crop):
                 return False
-            if view.name not in self._moments[kind]:
-                self._moments[kind][view.name] = Moments(_MOST_MOMENTS[kind], 0)
+            by_view = self._moments[kind]
+            if view.name not in by_view:
+                by_view[view.name] = DistinctPictures(_MOST_MOMENTS[kind], 0)
                 self._share_out(kind)
-            return self._moments[kind][view.name].consider(
-                signature, lambda: HeldPicture.compressed(view, None, time, crop)
-            )
+            return by_view[view.name].consider(signature, lambda: HeldPicture.compressed(view, None, time, crop))
 
     def add_shots(self, shots: list[HeldPicture]) -> list[HeldPicture]:
         """All of them, or none. Each takes the place of any picture with its number."""
         with self.table.lock:
             self.table.follow()
             if not all(self.is_current(shot.view, shot.crop, shot.classifier) for shot in shots):
-                raise ConflictError(
-                    self._tell(shots, "the region changed while they were being taken"), "Take them again."
-                )
+                cause = self._tell(shots, "the region changed while they were being taken")
+                raise ConflictError(cause, "Take them again.")
             added = [replace(shot, label=self._class_of(shot), content=shot.crop.pixels) for shot in shots]
             numbers = {shot.id for shot in added}
             all_shots = [*(shot for shot in self.shots if shot.id not in numbers), *added]
@@ -227,8 +221,9 @@ class HeldPictures:
     def drop(self, numbers: Collection[int], may_return: bool = False) -> None:
         with self.table.lock:
             dropped = [shot for shot in self.shots if may_return and shot.id in numbers]
+            self.shots = [shot for shot in self.shots if shot.id not in numbers]
             self._rewrite(lambda picture: None if picture.id in numbers else picture)
-            self._dropped = [*self._dropped, *dropped][-_MOST_RECENT:]
+            self._lists["dropped"] = [*self._lists["dropped"], *dropped][-_MOST_RECENT:]
 
     def freeze(self, camera: str, frame: Frame) -> FrozenFrame:
         if (excess := 3 * math.prod(frame.size) / ROOM["frozen"]) > 1:
@@ -277,72 +272,64 @@ class HeldPictures:
     def _on_edit(self, edit: Edit) -> None:
         """Pictures follow their views' and classes' names, and go once their view would cut them out otherwise."""
         setup, versions = self.table.setup, self.table.versions
-        views = {
-            old: new
-            for old, view in edit.setup.views.items()
-            if (new := edit.renamed.get(old, old)) in setup.views
-            and _framing(view, edit.versions) == _framing(setup.views[new], versions)
-        }
+        views = {}  # today's name of each that is cut out as before, by its name before
+        for old, view in edit.setup.views.items():
+            now = setup.views.get(edit.renamed.get(old, old))
+            if now and _framing(view, edit.versions) == _framing(now, versions):
+                views[old] = now.name
         classes = {name: _class_names(edit.versions.get(name), version) for name, version in versions.items()}
 
-        def is_kept(picture: HeldPicture) -> bool:
-            version = versions.get(picture.classifier)
-            return picture.view in views and bool(version and (picture.detail or picture.part == version.found_region))
-
         def followed(picture: HeldPicture) -> HeldPicture | None:
-            if not is_kept(picture):
+            """It has no label if its class is gone."""
+            version = versions.get(picture.classifier)
+            if not (picture.view in views and version and (picture.detail or picture.part == version.found_region)):
                 return None
             label = classes[picture.classifier].get(picture.label or "")
-            is_shot = not isinstance(picture.content, bytes)
-            return None if is_shot and label is None else replace(picture, view=views[picture.view], label=label)
+            return replace(picture, view=views[picture.view], label=label)
 
-        def has_class(shot: HeldPicture) -> bool:
-            return (version := versions[shot.classifier]) is not None and shot.label in version.class_names
-
-        def is_removed(shot: HeldPicture) -> bool:
-            old, new = edit.versions[shot.classifier], versions[shot.classifier]
-            return not (old and new) or (new.origin.action, new.parent) == ("remove class", old.number)
-
-        dropped = [shot for shot in self.shots if followed(shot) is None]
-        aside = [*self._aside, *(shot for shot in dropped if is_kept(shot) and not is_removed(shot))]
-        dropped = [shot for shot in dropped if shot not in aside]
-        aside = [replace(shot, view=views[shot.view]) for shot in aside if is_kept(shot)]
+        waiting, aside, moved, nameless = [], [], [], []
+        for shot in self.shots:
+            if (new := followed(shot)) is None:
+                moved.append(shot)
+            elif new.label is not None:
+                waiting.append(new)
+            elif _has_removed_class(edit.versions[shot.classifier], versions[shot.classifier]):
+                nameless.append(shot)
+            else:
+                aside.append(replace(new, label=shot.label))
+        for shot in self._aside:
+            if new := followed(shot):
+                is_back = shot.label in self.table.classes(shot.classifier)
+                (waiting if is_back else aside).append(replace(new, label=shot.label))
         self._rewrite(followed)
-        self.shots, self._aside = [*self.shots, *filter(has_class, aside)], [*itertools.filterfalse(has_class, aside)]
+        self.shots, self._aside = waiting, aside
         taught = {name for name, version in versions.items() if _has_learned(edit.versions.get(name), version)}
         self.drop({each.id for each in self.newest("unsure", None) if each.classifier in taught})
         self._last_unsure.clear()
-        if moved := [shot for shot in dropped if not is_kept(shot)]:
-            what = "the region" if edit.setup.is_lone else quoted(sorted({shot.view for shot in moved}))
+        if moved:
+            what = "the region" if len(edit.setup.views) == 1 else quoted(sorted({shot.view for shot in moved}))
             self._tell(moved, f"{what} changed")
-        if nameless := [shot for shot in dropped if is_kept(shot)]:
+        if nameless:
             self._tell(nameless, f"{quoted(dict.fromkeys(str(shot.label) for shot in nameless))} was removed")
 
     def _rewrite(self, change: Callable[[HeldPicture], HeldPicture | None]) -> None:
-        """Replace each picture by what `change` makes of it, or drop it for None."""
-        with self.table.lock:
-            lists = [list(filter(None, map(change, own))) for own in (self.shots, self._kept, self._dropped)]
-            self.shots, self._kept, self._dropped = lists
-            for kind, by_view in self._newest.items():
-                lists = [new for own in by_view.values() if (new := list(filter(None, map(change, own))))]
-                self._newest[kind] = {own[0].view: own for own in lists}
-                self._used[kind] = sum(picture.nbytes for own in lists for picture in own)
-            for kind, moments in self._moments.items():
-                for own in moments.values():
-                    own.rewrite(list(map(change, own.kept)))
-                self._moments[kind] = {own.kept[0].view: own for own in moments.values() if own.kept}
-                if len(self._moments[kind]) < len(moments):
-                    self._share_out(kind)
+        """Replace each picture that is no waiting shot by what `change` makes of it, or drop it for None."""
+        self._lists = {kind: list(filter(None, map(change, own))) for kind, own in self._lists.items()}
+        for kind, by_view in self._moments.items():
+            for own in by_view.values():
+                own.rewrite(list(map(change, own.kept)))
+            self._moments[kind] = {own.kept[0].view: own for own in by_view.values() if own.kept}
+            if len(self._moments[kind]) < len(by_view):
+                self._share_out(kind)
 
     def _add_newest(self, kind: str, picture: HeldPicture, most: int) -> None:
-        by_view = self._newest[kind]
-        own = by_view[picture.view] = [*by_view.get(picture.view, []), picture]
-        self._used[kind] += picture.nbytes
-        while len(own) > most or self._used[kind] > ROOM[kind]:
-            fullest = (
-                own if len(own) > most else max(filter(None, by_view.values()), key=lambda one: (len(one), -one[0].id))
-            )
-            self._used[kind] -= fullest.pop(0).nbytes
+        """A view keeps its `most` newest. When the room is full, the view that has most gives up its oldest."""
+        surplus = [*self.newest(kind, picture.view), picture][:-most]
+        pictures = [each for each in self._lists[kind] if each not in surplus] + [picture]
+        while sum(each.nbytes for each in pictures) > ROOM[kind]:
+            ((fullest, _),) = Counter(each.view for each in pictures).most_common(1)
+            pictures.remove(next(each for each in pictures if each.view == fullest))
+        self._lists[kind] = pictures
 
     def _share_out(self, kind: str) -> None:
         for own in self._moments[kind].values():
@@ -368,6 +355,11 @@ def _has_learned(before: Version | None, after: Version | None) -> bool:
     """Then it has other doubts."""
     ids = [[lesson.ids for lesson in version.lessons] for version in (before, after) if version]
     return len(ids) < 2 or ids[0] != ids[1]
+
+
+def _has_removed_class(before: Version | None, after: Version | None) -> bool:
+    """Rather than gone back to a version from before it."""
+    return not (before and after) or (after.origin.action, after.parent) == ("remove class", before.number)
 
 
 def _class_names(before: Version | None, after: Version | None) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -57,7 +58,8 @@ class _Taught(NamedTuple):
 
 class LessonJob:
     def __init__(self, folder: Path, held: HeldPictures) -> None:
-        self._marker_path, self._held, self._lock = folder / MARKER_FILE, held, threading.Lock()
+        self._marker_path, self._last_path = folder / MARKER_FILE, folder / LAST_FILE
+        self._held, self._lock = held, threading.Lock()
         self._thread: threading.Thread | None = None
         self._child: Child | None = None
         self._is_skipping = self._is_stopping = False
@@ -65,7 +67,7 @@ class LessonJob:
         self._last: _Taught | None = None  # if it has suspects, or would gain by a tighter region
         self._changed: set[int] = set()  # shots that were moved or dropped while they were being learned
         self._learning: set[int] = set()
-        self.latest = self._lost_lesson() or self._last_lesson()
+        self.latest: JobStatus = self._lost_lesson() or _read(self._last_path, JobStatus) or JobStatus()
         held.table.on_edit.append(self._on_edit)
 
     def is_running(self) -> bool:
@@ -82,10 +84,9 @@ class LessonJob:
     def start(self, classifier: Classifier, lesson: Lesson) -> JobStatus:
         """From the classifier's held shots, which go once they are learned. Refused ones stay, to be put right."""
         with self._lock:
-            self._require_idle()
-            return self._start(
-                classifier, lesson, [shot for shot in self._held.shots if shot.classifier == classifier.name]
-            )
+            self.require_idle()
+            shots = [shot for shot in self._held.shots if shot.classifier == classifier.name]
+            return self._start(classifier, lesson, shots)
 
     def suspect(self, number: int) -> HeldPicture:
         """A shot of the last lesson."""
@@ -97,7 +98,7 @@ class LessonJob:
     def amend(self, labels: Mapping[int, str | None], afresh: bool = False) -> JobStatus:
         """Learn the last lesson again, in its place, with these of its shots relabelled or, for None, dropped."""
         with self._lock:
-            self._require_idle()
+            self.require_idle()
             changed = {number: replace(self.suspect(number), label=label) for number, label in labels.items()}
             if not (changed or afresh):
                 raise EdgeFsdilError("No shot was changed.", "Relabel or drop one first.")
@@ -136,7 +137,7 @@ class LessonJob:
         if self._thread:
             self._thread.join(_STOP_SECONDS)
 
-    def _require_idle(self) -> None:
+    def require_idle(self) -> None:
         if self.is_running():
             raise ConflictError("It is learning already.", "Wait for that to end.")
 
@@ -154,14 +155,11 @@ class LessonJob:
     def _prepared(self, classifier: Classifier, lesson: Lesson, shots: list[HeldPicture]) -> _Taught:
         if not shots:
             raise EdgeFsdilError("There are no shots to learn from.", "Capture some of each class first.")
-        by_label: dict[str, list[HeldPicture]] = {}
+        pictures, names = defaultdict(list), defaultdict(list)  # by class
         for shot in shots:
-            by_label.setdefault(str(shot.label), []).append(shot)
-        full = replace(
-            lesson,
-            pictures={label: [shot.crop for shot in own] for label, own in by_label.items()},
-            names={label: [str(shot.id) for shot in own] for label, own in by_label.items()},
-        )
+            pictures[str(shot.label)].append(shot.crop)
+            names[str(shot.label)].append(str(shot.id))
+        full = replace(lesson, pictures=dict(pictures), names=dict(names))
         numbers = {shot.id for shot in shots}
         # The shots of a lesson that failed half-way or is amended are in the sums, and must not count twice.
         earlier, replaced = self._replaceable.get(classifier.home, (set(), None))
@@ -217,7 +215,7 @@ class LessonJob:
         del self._replaceable[classifier.home]
         kept = replace(self.latest, status="idle", phase=None, results={classifier.name: result.without_answers()})
         with suppress(EdgeFsdilError):  # a full disk takes nothing from the lesson
-            write_atomically(self._marker_path.with_name(LAST_FILE), msgspec.json.encode(kept))
+            write_atomically(self._last_path, msgspec.json.encode(kept))
         return []
 
     def _finish_in_child(self, run: LessonRun) -> LearnResult:
@@ -262,16 +260,8 @@ class LessonJob:
         with suppress(OSError):
             self._marker_path.unlink()
 
-    def _last_lesson(self) -> JobStatus:
-        try:
-            return msgspec.json.decode(self._marker_path.with_name(LAST_FILE).read_bytes(), type=JobStatus)
-        except (OSError, msgspec.MsgspecError):
-            return JobStatus()
-
     def _lost_lesson(self) -> JobStatus | None:
-        try:
-            marker = msgspec.json.decode(self._marker_path.read_bytes(), type=_Marker)
-        except (OSError, msgspec.MsgspecError):
+        if (marker := _read(self._marker_path, _Marker)) is None:
             return None
         self._unmark()
         error = f"The service stopped during the lesson {marker.domain!r}, and its shots were lost. " + (
@@ -281,6 +271,12 @@ class LessonJob:
         )
         log.warning("%s", error)
         return JobStatus("failed", error=error, domain=marker.domain, lost=True)
+
+
+def _read(path: Path, kind: type) -> Any:
+    with suppress(OSError, msgspec.MsgspecError):
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    return None
 
 
 def _shots_gone() -> ConflictError:

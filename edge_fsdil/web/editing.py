@@ -11,7 +11,10 @@ from edge_fsdil.api import Status
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.devices import find_cameras
+from edge_fsdil.cameras.frigate import FrigateCamera
+from edge_fsdil.cameras.home_assistant import HomeAssistantCamera, home_assistant_for
 from edge_fsdil.cameras.pinning import accept_certificate
+from edge_fsdil.cameras.served import ListedCamera
 from edge_fsdil.core.limits import MAX_IMAGE_SIZE, MAX_VIEWS
 from edge_fsdil.core.names import find_name
 from edge_fsdil.pictures.frame import Frame
@@ -20,20 +23,12 @@ from edge_fsdil.site.folder import Changes, checked_camera_changes
 from edge_fsdil.site.rules import DeviceClass
 from edge_fsdil.teaching import lesson_job
 from edge_fsdil.teaching.starting import StartStatus
-from edge_fsdil.web.service import (
-    JPEG,
-    ChosenCamera,
-    ChosenClassifier,
-    ChosenView,
-    ClassifierName,
-    JsonBody,
-    Running,
-    jpeg,
-)
+from edge_fsdil.web.choices import ChosenCamera, ChosenClassifier, ChosenView, ClassifierName, Running
+from edge_fsdil.web.gatekeeper import RefusedError
+from edge_fsdil.web.service import JPEG, JsonBody, jpeg
 
-Box = tuple[float, float, float, float]
 Corner = tuple[float, float]
-Area = Box | tuple[Corner, Corner, Corner, Corner]
+Area = tuple[float, float, float, float] | tuple[Corner, Corner, Corner, Corner]
 
 _TEST_PICTURE_SIZE = 960
 
@@ -55,6 +50,13 @@ class CameraChanges(JsonBody):
 class NewCamera(CameraChanges):
     name: str
     source: str
+
+
+class ServerBody(JsonBody):
+    source: str
+    user: str | None = None
+    password: str | None = None
+    token: str | None = None
 
 
 class CertificateBody(JsonBody):
@@ -84,10 +86,6 @@ class ViewChanges(JsonBody):
     on_class: str | None = None
 
 
-class RegionBody(JsonBody):
-    roi: Box
-
-
 class StartBody(JsonBody):
     classes: list[str]
     backbone: str | None = None
@@ -108,6 +106,18 @@ def found_cameras() -> list[dict[str, str]]:
     return [{"name": camera.name, "source": camera.source} for camera in find_cameras()]
 
 
+@routes.post("/cameras/listed")
+def listed_cameras(service: Running, body: ServerBody) -> list[ListedCamera]:
+    """The cameras of `homeassistant://` (404 if the site knows none), or of `frigate://HOST:PORT` with its login."""
+    address, table = CameraAddress.parse_server(body.source), service.table.setup.home_assistant
+    settings = CameraSettings(address, body.user or None, body.password or None, body.token, home_assistant=table)
+    if address.scheme == "frigate":
+        return FrigateCamera(settings).cameras()
+    if home_assistant_for(table).url is None:
+        raise RefusedError(404, "This site knows no Home Assistant.", "Set `url` and `token` under [home_assistant].")
+    return HomeAssistantCamera(settings).cameras()
+
+
 @routes.post("/cameras/test", **JPEG)
 def test_camera(service: Running, body: CameraChanges, camera: str | None = None) -> Response:
     """A picture from a camera that is not added yet, or from the one named as it would be after these changes."""
@@ -115,15 +125,9 @@ def test_camera(service: Running, body: CameraChanges, camera: str | None = None
     old = cameras[choose_name(camera, cameras, "camera")] if camera else None
     changes = checked_camera_changes(_given(body) if old else {"source": ""} | _given(body))
     address = CameraAddress.parse(changes["source"]) if "source" in changes or old is None else old.address
-    told = {key: changes.get(key, getattr(old, key, None)) or None for key in ("user", "password", "token", "rotation")}
-    settings = CameraSettings(
-        address,
-        told["user"],
-        told["password"],
-        token=told["token"],
-        rotation=told["rotation"] or 0,
-        home_assistant=service.table.setup.home_assistant,
-    )
+    told = {key: changes.get(key, getattr(old, key, None)) for key in ("user", "password", "token", "rotation")}
+    given: Changes = {key: value for key, value in told.items() if value}
+    settings = CameraSettings(address, home_assistant=service.table.setup.home_assistant, **given)
     for other in service.loop.cameras.values():
         if other.address == address and address.kind != "stream" and (frame := other.latest):  # it has one owner
             turn = (settings.rotation - other.settings.rotation) % 360
@@ -184,17 +188,6 @@ def change_view(service: Running, view: ChosenView, body: ViewChanges) -> dict[s
 @routes.delete("/views", status_code=204)
 def remove_view(service: Running, view: ChosenView) -> None:
     service.site.remove_view(view.name)
-
-
-@routes.put("/roi")
-def set_region(service: Running, view: ChosenView, body: RegionBody) -> Status:
-    """Watch x, y, width and height, as fractions of the frame. Shots taken before are dropped."""
-    return service.classifier(None, view.name).set_region(body.roi)
-
-
-@routes.delete("/roi")
-def clear_region(service: Running, view: ChosenView) -> Status:
-    return service.classifier(None, view.name).set_region(None)
 
 
 @routes.get("/backbones")

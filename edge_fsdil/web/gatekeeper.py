@@ -41,10 +41,8 @@ _ANSWER_HEADERS = {
     "x-content-type-options": "nosniff",
 }
 _WHERE_THE_TOKEN_IS = "Use the token that `edge-fsdil serve` was started with, or pair with `edge-fsdil serve --pair`."
-_HOW_PROGRAMS_SEND_IT = "A program sends it as a bearer token."
-_OTHER_SITE = 403, "Requests from other sites are refused.", "Open this device's own page."
+_HOW_TO_SEND_IT = "A program sends it as a bearer token."
 
-Refusal = tuple[int, str, str]
 Result = TypeVar("Result")
 
 
@@ -54,6 +52,10 @@ class RefusedError(EdgeFsdilError):
     def __init__(self, status: int, cause: str, next_step: str) -> None:
         super().__init__(cause, next_step)
         self.status = status
+
+    def response(self) -> JSONResponse:
+        challenge = {"www-authenticate": "Bearer"} if self.status == 401 else None
+        return JSONResponse({"error": self.cause, "next_step": self.next_step}, self.status, challenge)
 
 
 def is_loopback(host: str) -> bool:
@@ -66,11 +68,6 @@ def is_loopback(host: str) -> bool:
 def ingress_peer() -> str | None:
     """The Supervisor's address, inside the Home Assistant app. It passes on only those who have logged in there."""
     return os.environ.get("EDGE_FSDIL_INGRESS_PEER") if os.environ.get("SUPERVISOR_TOKEN") else None
-
-
-def refusal(status: int, cause: str, next_step: str) -> JSONResponse:
-    challenge = {"www-authenticate": "Bearer"} if status == 401 else None
-    return JSONResponse({"error": cause, "next_step": next_step}, status, challenge)
 
 
 class Gatekeeper:
@@ -92,30 +89,42 @@ class Gatekeeper:
                 MutableHeaders(scope=message).update(_ANSWER_HEADERS | policy)
             await send(message)
 
-        refused, headers = None, Headers(scope=scope)
-        if scope["type"] == "http":
-            refused = _ingress_objection(scope, headers) if is_ingress else self._objection(scope, headers)
-        await (refusal(*refused) if refused else self._app)(scope, receive, send_with_headers)
+        app = self._app
+        try:
+            if scope["type"] == "http":
+                self._check(scope, Headers(scope=scope), is_ingress)
+        except RefusedError as refusal:
+            app = refusal.response()
+        await app(scope, receive, send_with_headers)
 
-    def _objection(self, scope: Scope, headers: Headers) -> Refusal | None:
+    def _check(self, scope: Scope, headers: Headers, is_ingress: bool) -> None:
         host = headers.get("host", "").lower()
-        if not self._is_ours(host, scope):  # a site that points its own name at this device
-            return (
-                403,
-                "This device is not known by that host name.",
-                "Use its address, or add the name to allowed_hosts.",
-            )
-        if _is_from_another_site(scope, headers, host):
-            return _OTHER_SITE
-        if self._ingress and not self._token and scope["path"] != "/health":
-            return 403, "This app answers only through Home Assistant.", "Open it there, or set its option `token`."
-        if self._token and not _is_open(scope):
+        if is_ingress:  # Home Assistant goes by any name, which a proxy may change. Over HTTPS the browser says enough.
+            forwarded = headers.get("x-forwarded-host", host).lower()
+            _check_origin(scope, headers, None if "sec-fetch-site" in headers else forwarded)
+        elif self._is_ours(host, scope):
+            _check_origin(scope, headers, host)
+            self._check_token(scope, headers)
+        else:  # a site that points its own name at this device
+            cure = "Use its address, or add the name to allowed_hosts."
+            raise RefusedError(403, "This device is not known by that host name.", cure)
+        is_upload = scope["path"] in _UPLOAD_PATHS
+        _check_size(int(headers.get("content-length", 0)), MAX_UPLOAD_BYTES if is_upload else _MOST_JSON_BYTES)
+        if "transfer-encoding" in headers and not is_upload:  # uploads are counted as they arrive
+            raise RefusedError(411, "The request does not state its length.", "Send Content-Length.")
+
+    def _check_token(self, scope: Scope, headers: Headers) -> None:
+        path, is_reading = scope["path"], scope["method"] in ("GET", "HEAD")
+        if self._ingress and not self._token and path != "/health":
+            cure = "Open it there, or set its option `token`."
+            raise RefusedError(403, "This app answers only through Home Assistant.", cure)
+        is_open = path in OPEN_PATHS or (path.startswith(OPEN_FOLDER) if is_reading else path == PAIRING_PATH)
+        if self._token and not is_open:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer":
-                return 401, "This device asks for its token.", f"{_WHERE_THE_TOKEN_IS} {_HOW_PROGRAMS_SEND_IT}"
+                raise RefusedError(401, "This device asks for its token.", f"{_WHERE_THE_TOKEN_IS} {_HOW_TO_SEND_IT}")
             if not secrets.compare_digest(given.strip().encode("latin-1"), self._token.encode()):
-                return 401, "That is not this device's token.", _WHERE_THE_TOKEN_IS
-        return _size_objection(scope, headers)
+                raise RefusedError(401, "That is not this device's token.", _WHERE_THE_TOKEN_IS)
 
     def _is_ours(self, host: str, scope: Scope) -> bool:
         try:
@@ -163,44 +172,22 @@ class Uploads:
             ) from None
 
     def _charge(self, request: Request, size: int) -> None:
-        if size > MAX_UPLOAD_BYTES:
-            raise RefusedError(*_too_large(MAX_UPLOAD_BYTES))
-        more = max(size, _LEAST_CHARGE) - self._charges.get(id(request), 0)
-        if more <= 0:
-            return
-        if sum(self._charges.values()) + more > MAX_UPLOADS_IN_MEMORY:
+        _check_size(size, MAX_UPLOAD_BYTES)
+        charge = max(size, _LEAST_CHARGE, self._charges.pop(id(request), 0))
+        if sum(self._charges.values()) + charge > MAX_UPLOADS_IN_MEMORY:
             raise RefusedError(
                 503, "Too many pictures are being sent at once.", "Send this one again in a few seconds."
             )
-        self._charges[id(request)] = max(size, _LEAST_CHARGE)
+        self._charges[id(request)] = charge
 
 
-def _ingress_objection(scope: Scope, headers: Headers) -> Refusal | None:
-    """Home Assistant goes by any name, and a proxy before it may change that. Over HTTPS the browser says enough."""
-    host = None if "sec-fetch-site" in headers else headers.get("x-forwarded-host", headers.get("host", "")).lower()
-    return _OTHER_SITE if _is_from_another_site(scope, headers, host) else _size_objection(scope, headers)
-
-
-def _is_from_another_site(scope: Scope, headers: Headers, host: str | None) -> bool:
+def _check_origin(scope: Scope, headers: Headers, host: str | None) -> None:
     is_foreign = host is not None and headers.get("origin", f"//{host}").lower().partition("//")[2] != host
     is_link = scope["path"] == "/" and scope["method"] == "GET"
-    return not is_link and (is_foreign or headers.get("sec-fetch-site", "none") not in ("none", "same-origin"))
+    if not is_link and (is_foreign or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")):
+        raise RefusedError(403, "Requests from other sites are refused.", "Open this device's own page.")
 
 
-def _size_objection(scope: Scope, headers: Headers) -> Refusal | None:
-    is_upload = scope["path"] in _UPLOAD_PATHS
-    limit = MAX_UPLOAD_BYTES if is_upload else _MOST_JSON_BYTES
-    if int(headers.get("content-length", 0)) > limit:
-        return _too_large(limit)
-    if "transfer-encoding" in headers and not is_upload:  # uploads are counted as they arrive
-        return 411, "The request does not state its length.", "Send Content-Length."
-    return None
-
-
-def _is_open(scope: Scope) -> bool:
-    path, is_reading = scope["path"], scope["method"] in ("GET", "HEAD")
-    return path in OPEN_PATHS or (path.startswith(OPEN_FOLDER) if is_reading else path == PAIRING_PATH)
-
-
-def _too_large(limit: int) -> Refusal:
-    return 413, f"The request is larger than {limit:,} bytes.", "Send a smaller one."
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RefusedError(413, f"The request is larger than {limit:,} bytes.", "Send a smaller one.")

@@ -15,9 +15,8 @@ import segno
 
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import write_atomically
-from edge_fsdil.site.config import Config
 from edge_fsdil.web.certificate import fingerprint_lines
-from edge_fsdil.web.gatekeeper import RefusedError, ingress_peer, is_loopback
+from edge_fsdil.web.gatekeeper import RefusedError, ingress_peer
 
 CODE_MINUTES = 15
 _CODE_FILE = ".pairing"  # the newest code's hash and time, or nothing once it is used
@@ -58,10 +57,6 @@ class Listening(msgspec.Struct, frozen=True):
     is_https: bool
 
     @classmethod
-    def of(cls, config: Config, port: int) -> "Listening":
-        return cls(config.host, port, not (is_loopback(config.host) or config.plain_http))
-
-    @classmethod
     def find(cls, folder: Path) -> "Listening":
         with suppress(FileNotFoundError, ConnectionError, TimeoutError, msgspec.MsgspecError):
             found = msgspec.json.decode((folder / _SERVER_FILE).read_bytes(), type=cls)
@@ -91,17 +86,13 @@ class Listening(msgspec.Struct, frozen=True):
         """The code follows a #, so that the phone sends it to no server as part of the address."""
         code = new_code(folder)
         first, *others = (f"{self.address(host)}#pair={code}" for host in reachable_hosts(self.host))
+        segno.make_qr(first).terminal(drawing := io.StringIO(), compact=True, border=2)
         return [
-            *qr_lines(first),
+            *drawing.getvalue().splitlines(),
             f"Scan this with a phone on the same network, or open {first}",
             *(f"On this device's other network: {link}" for link in others),
             f"It works once, within {CODE_MINUTES} minutes.",
         ]
-
-
-def qr_lines(link: str) -> list[str]:
-    segno.make_qr(link).terminal(drawing := io.StringIO(), compact=True, border=2)
-    return drawing.getvalue().splitlines()
 
 
 def reachable_hosts(host: str) -> list[str]:

@@ -18,7 +18,8 @@ from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.site.config import View, choose_name
 from edge_fsdil.site.rules import MOST_DIGITS, Measured
 from edge_fsdil.teaching.lesson_job import add_class
-from edge_fsdil.web.service import JsonBody, Name, Running, Service
+from edge_fsdil.web.choices import Name, Running
+from edge_fsdil.web.service import JsonBody, Service
 from edge_fsdil.workbench.workbench import no_progress
 
 _KNOWN = 0.95  # confidence; a picture that is read as surely as that would teach nothing
@@ -102,9 +103,9 @@ def teach(service: Running, reading: ChosenReading, body: NumberBody) -> dict[st
     It is that of the newest frame, or of a `frozen` one. While there are `objections`, the value stays.
     """
     meters, setup = service.outputs.meters, service.table.setup
-    number = number_of(body.number, meter := meters.choose(reading)[1], is_whole=True)
-    if service.job.is_running():
-        raise ConflictError("It is learning already.", "Wait for that to end.")
+    meter = meters.choose(reading)[1]
+    number = number_of(body.number, meter, is_whole=True)
+    service.job.require_idle()
     views = [setup.views[name] for name in meter.views]
     crops, classifiers = _crops(service, views, body.frozen), [service.classifier(None, view.name) for view in views]
 
@@ -112,7 +113,8 @@ def teach(service: Running, reading: ChosenReading, body: NumberBody) -> dict[st
         return [classifier.predict(crop) for classifier, crop in zip(classifiers, crops, strict=True)]
 
     at, state, results = crops[-1].time or 0, None, {}
-    if not (objections := [] if body.force else meters.questions(reading, number, answers(), at)):
+    objections = [] if body.force else meters.questions(reading, number, answers(), at)
+    if not objections:
         results = _learn(service, zip(classifiers, crops, symbols_of(number, crops, meter), strict=True), body.domain)
         objections = [text for result in results.values() if not result.activated for text in result.objections]
         state = None if objections else meters.set(reading, number, answers(), at)
@@ -124,7 +126,8 @@ def _learn(service: Service, shots: Iterable[tuple[Classifier, Crop, str]], doma
     pictures: dict[str, dict[str, list[Crop]]] = {}  # by classifier and class
     for classifier, crop, symbol in shots:
         names = classifier.store.version().class_names
-        if (label := next((name for name in names if symbol_of(name) == symbol), symbol)) in {BLANK, MINUS} - {*names}:
+        label = next((name for name in names if symbol_of(name) == symbol), symbol)
+        if label in (BLANK, MINUS) and label not in names:
             add_class(classifier, label)
         if (found := classifier.predict(crop)).label != label or found.confidence < _KNOWN:
             pictures.setdefault(classifier.name, {}).setdefault(label, []).append(crop)

@@ -22,9 +22,10 @@ from edge_fsdil.core.release import release
 from edge_fsdil.pictures.decoding import TooLargeError
 from edge_fsdil.site.config import Config, UnknownNameError
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.web import certificate, editing, listing, pairing, readings, teaching, totals, watching
-from edge_fsdil.web.gatekeeper import PAGE, PAIRING_PATH, Gatekeeper, RefusedError, ingress_peer, is_loopback, refusal
-from edge_fsdil.web.service import Running, Service
+from edge_fsdil.web import certificate, editing, history, pairing, readings, teaching, watching
+from edge_fsdil.web.choices import Running
+from edge_fsdil.web.gatekeeper import PAGE, PAIRING_PATH, Gatekeeper, RefusedError, ingress_peer, is_loopback
+from edge_fsdil.web.service import Service
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _STATUSES = {UnknownNameError: 404, ConflictError: 409, TooLargeError: 413}
@@ -44,7 +45,8 @@ def open_service(site: SiteFolder) -> Iterator[tuple[Service, pairing.Listening]
     with ExitStack() as parts:
         listener = parts.enter_context(_listen(config))
         service = Service(site, parts)
-        listening = pairing.Listening.of(config, listener.getsockname()[1])
+        is_https = not (is_loopback(config.host) or config.plain_http)
+        listening = pairing.Listening(config.host, listener.getsockname()[1], is_https)
         settings = uvicorn.Config(
             Gatekeeper(_application(service, config.token), config, ingress),
             log_config=None,
@@ -54,8 +56,8 @@ def open_service(site: SiteFolder) -> Iterator[tuple[Service, pairing.Listening]
             timeout_graceful_shutdown=1,
             proxy_headers=False,  # or a header could name another peer
         )
-        if listening.is_https:
-            parts.enter_context(_with_certificate(settings, site.path, config))
+        if is_https:
+            _use_certificate(settings, site.path, config, parts)
         listening.note(site.path, can_pair=bool(config.token))
         server = uvicorn.Server(settings)
         web = threading.Thread(target=server.run, args=([listener],), name="web", daemon=True)
@@ -71,7 +73,7 @@ def _application(service: Service, token: str | None) -> FastAPI:
     # FastAPI's own documentation pages load from the internet.
     app = FastAPI(title="edge-fsdil", version=release(), docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (watching, totals, teaching, editing, readings, listing):
+    for module in (watching, history, teaching, editing, readings):
         app.include_router(module.routes, prefix="/api", dependencies=[Depends(HTTPBearer(auto_error=False))])
     for kind in (EdgeFsdilError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
@@ -114,22 +116,25 @@ def _application(service: Service, token: str | None) -> FastAPI:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    answer = _as_refusal(request, error).response()
+    answer.headers.update(getattr(error, "headers", None) or {})  # a 405 names the methods that are allowed
+    return answer
+
+
+def _as_refusal(request: Request, error: Exception) -> RefusedError:
     if isinstance(error, EdgeFsdilError):
         status = error.status if isinstance(error, RefusedError) else _STATUSES.get(type(error), 400)
-        return refusal(status, error.cause, error.next_step)
+        return RefusedError(status, error.cause, error.next_step)
     if isinstance(error, RequestValidationError):
         faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:_MOST_FAULTS]]
-        return refusal(422, f"The request is not as expected: {'; '.join(faults)!a}.", _SEE_ROUTES)
+        return RefusedError(422, f"The request is not as expected: {'; '.join(faults)!a}.", _SEE_ROUTES)
     path = request.scope["path"][:100]
     if isinstance(error, HTTPException):
         causes = {404: f"There is no route {path!a}.", 405: f"The route {path!a} does not take {request.method}."}
-        answer = refusal(
-            error.status_code, causes.get(error.status_code, "The body is not JSON in UTF-8."), _SEE_ROUTES
-        )
-        answer.headers.update(error.headers or {})
-        return answer
+        cause = causes.get(error.status_code, "The body is not JSON in UTF-8.")
+        return RefusedError(error.status_code, cause, _SEE_ROUTES)
     log.warning("%s %a failed: %s: %s.", request.method, path, type(error).__name__, summarize(error))
-    return refusal(500, f"The device failed at that ({type(error).__name__}).", "Its log says more. Try again.")
+    return RefusedError(500, f"The device failed at that ({type(error).__name__}).", "Its log says more. Try again.")
 
 
 def _require_safe(config: Config, ingress: str | None) -> None:
@@ -142,9 +147,8 @@ def _require_safe(config: Config, ingress: str | None) -> None:
         raise EdgeFsdilError("The token has characters that a browser cannot send.", "Use ASCII letters and digits.")
 
 
-@contextmanager
-def _with_certificate(settings: uvicorn.Config, folder: Path, config: Config) -> Iterator[None]:
-    """It is renewed meanwhile, since a server may run for years, or start before the clock is set."""
+def _use_certificate(settings: uvicorn.Config, folder: Path, config: Config, parts: ExitStack) -> None:
+    """It is renewed until `parts` close, since a server may run for years, or start before the clock is set."""
     file, key, stopped = folder / certificate.CERTIFICATE_FILE, folder / certificate.KEY_FILE, threading.Event()
     if not file.exists():
         own = "localhost", "127.0.0.1", socket.gethostname(), f"{socket.gethostname()}.local"
@@ -170,10 +174,7 @@ def _with_certificate(settings: uvicorn.Config, folder: Path, config: Config) ->
 
     renew()
     threading.Thread(target=keep_renewing, name="certificate", daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()
+    parts.callback(stopped.set)
 
 
 def _listen(config: Config) -> socket.socket:

@@ -1,13 +1,12 @@
-"""What the routes share: the running site, the view or classifier that a request means, and pictures."""
+"""What the routes share: the running site, and the forms of bodies and pictures."""
 
-import io
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-from fastapi import Depends, Query, Request, Response
+from fastapi import Request, Response
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
@@ -17,15 +16,15 @@ from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.outputs.subscribers import Subscribers
 from edge_fsdil.pictures.decoding import decode
 from edge_fsdil.pictures.frame import Frame
-from edge_fsdil.site.config import View, choose_name
+from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.teaching.commands import ViewCommands, fresh_frame
+from edge_fsdil.teaching.commands import ViewCommands, as_jpeg, fresh_frame
 from edge_fsdil.teaching.held import HeldPictures
 from edge_fsdil.teaching.lesson_job import LessonJob
 from edge_fsdil.teaching.starting import Starter
 from edge_fsdil.versions.store import Home
 from edge_fsdil.watching.frame_loop import FrameLoop
-from edge_fsdil.watching.states import Row, ViewState
+from edge_fsdil.watching.states import Row
 from edge_fsdil.web.gatekeeper import RefusedError, Uploads
 
 MOST_UPLOAD_PIXELS = 16_000_000  # a larger JPEG is decoded at a smaller scale
@@ -35,7 +34,6 @@ IMAGE_BODY = {
 }
 _IDLE_FRAME_SECONDS = 10.0  # whoever opens a camera's picture asks for one, at most this often
 _IDLE_POLL_SECONDS = 0.2
-_MOST_NEWS = 2_000  # of all views together
 
 Result = TypeVar("Result")
 
@@ -55,8 +53,6 @@ class Service:
         self.job = parts.enter_context(closing(LessonJob(site.path, self.held)))
         self.starter = parts.enter_context(closing(Starter(self.table)))
         self.outputs = parts.enter_context(closing(Subscribers(self.table, self.job.is_running, self.commands)))
-        self.news: deque[ViewState] = deque(maxlen=_MOST_NEWS)
-        self.table.on_row.append(lambda row: self.news.append(row.state) if row.is_news else None)
 
     def run(self) -> None:
         """Until the loop is stopped. If it fails, so does this, and a supervisor can start the process again."""
@@ -97,49 +93,5 @@ class Service:
         return await self._uploads.take(request, lambda file: work(decode(file, "that was posted", MOST_UPLOAD_PIXELS)))
 
 
-def _service(request: Request) -> Service:
-    """A request sees every edit that was made before it."""
-    service: Service = request.app.state.service
-    service.table.follow()
-    return service
-
-
-Running = Annotated[Service, Depends(_service)]
-Name = Annotated[str | None, Query(description="It may be left out when there is only one.")]
-
-
-def _view(service: Running, view: Name = None) -> View:
-    return service.table.setup.view(view)
-
-
-def _camera(service: Running, camera: Name = None, view: Name = None) -> str:
-    setup = service.table.setup
-    return setup.view(view).camera if camera is None and view else choose_name(camera, setup.cameras, "camera")
-
-
-def _classifier_name(service: Running, classifier: Name = None, view: Name = None) -> str:
-    return service.site.choose_classifier(classifier, view)[0]
-
-
-def _classifier(service: Running, classifier: Name = None, view: Name = None) -> Classifier:
-    return service.classifier(classifier, view)
-
-
-def _view_if_named(service: Running, view: Annotated[str | None, Query(description="Default: all.")] = None) -> Any:
-    return view and service.table.setup.view(view).name
-
-
-ChosenView = Annotated[View, Depends(_view)]
-ChosenCamera = Annotated[str, Depends(_camera)]
-ClassifierName = Annotated[str, Depends(_classifier_name)]
-ChosenClassifier = Annotated[Classifier, Depends(_classifier)]
-ViewFilter = Annotated[str | None, Depends(_view_if_named)]
-
-
 def jpeg(image: Image.Image, size: int) -> Response:
-    """At most `size` pixels a side."""
-    if (scale := size / max(image.size)) < 1:
-        smaller = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-        image = image.resize(smaller, Image.Resampling.BILINEAR, reducing_gap=1.0)
-    image.save(encoded := io.BytesIO(), "JPEG", quality=80)
-    return Response(encoded.getvalue(), media_type="image/jpeg")
+    return Response(as_jpeg(image, size), media_type="image/jpeg")

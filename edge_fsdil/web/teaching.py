@@ -26,20 +26,9 @@ from edge_fsdil.teaching.held import MOST_SHOTS, HeldPicture
 from edge_fsdil.teaching.lesson_job import JobStatus
 from edge_fsdil.watching.capture import take_shots
 from edge_fsdil.watching.states import Reading
+from edge_fsdil.web.choices import ChosenCamera, ChosenClassifier, ChosenView, ClassifierName, Running, ViewFilter
 from edge_fsdil.web.gatekeeper import RefusedError
-from edge_fsdil.web.service import (
-    IMAGE_BODY,
-    JPEG,
-    ChosenCamera,
-    ChosenClassifier,
-    ChosenView,
-    ClassifierName,
-    JsonBody,
-    Running,
-    Service,
-    ViewFilter,
-    jpeg,
-)
+from edge_fsdil.web.service import IMAGE_BODY, JPEG, JsonBody, Service, jpeg
 from edge_fsdil.workbench.framing import Framing
 
 _FROZEN_SIZE = 1920
@@ -219,9 +208,8 @@ async def upload(service: Running, view: ChosenView, request: Request, whole_fra
     def add(image: Image.Image) -> bool:
         classifier = service.classifier(None, view.name)
         ((crop, found),) = classifier.answers([image], classifier.framing if whole_frame else Framing())
-        return service.held.add_moment(
-            "uploaded", view, found.signature, time.time(), crop._replace(region=view.taught_region)
-        )
+        crop = crop._replace(region=view.taught_region)
+        return service.held.add_moment("uploaded", view, found.signature, time.time(), crop)
 
     return {"kept": await service.with_upload(request, add)}
 

@@ -1,15 +1,13 @@
-"""The routes that show what the cameras see, and what they have seen."""
+"""The routes that show what the cameras see now."""
 
 import asyncio
 import json
-import time
-from collections.abc import AsyncIterator, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import AsyncIterator
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Annotated, Any
-from zoneinfo import ZoneInfo, available_timezones
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
@@ -18,30 +16,19 @@ from edge_fsdil.cameras.address import CameraSettings
 from edge_fsdil.cameras.pinning import changed_certificates
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.outputs.history import Change, parse_since
 from edge_fsdil.pictures.region import within
-from edge_fsdil.site.config import Setup, View, choose_name
+from edge_fsdil.site.config import Setup, View
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.rules import VIEW_RULES
 from edge_fsdil.teaching.lesson_job import LessonJob
+from edge_fsdil.versions.version import Version
 from edge_fsdil.watching.states import Row, ViewState
+from edge_fsdil.web.choices import ChosenCamera, ChosenView, ClassifierName, Running, ViewFilter
 from edge_fsdil.web.gatekeeper import RefusedError
-from edge_fsdil.web.service import (
-    IMAGE_BODY,
-    JPEG,
-    ChosenCamera,
-    ChosenView,
-    ClassifierName,
-    JsonBody,
-    Running,
-    Service,
-    ViewFilter,
-    jpeg,
-)
+from edge_fsdil.web.service import IMAGE_BODY, JPEG, JsonBody, Service, jpeg
+from edge_fsdil.workbench.framing import Framing
 
-_TICK_SECONDS, _SHORTEST_SECONDS = 0.2, 1.0
-_MOST_NEWS, _MOST_EVENTS = 200, 10_000
-_STEPS = 600  # a shorter span would be thinner than a pixel
+_TICK_SECONDS = 0.2
 
 Overview = dict[str, dict[str, Any]]  # parts, each with its entries by name
 
@@ -56,33 +43,10 @@ def overview(service: Running) -> Overview:
         table.follow()
         setup, versions, rows = table.setup, table.versions, table.rows
     views, spare, framings = _of_setup(site, setup)
-    classifiers: dict[str, Any] = {}
-    for name, version in versions.items():
-        trouble = service.loop.troubles.get(name)
-        classifiers[name] = {
-            "started": version is not None,
-            "trouble": trouble and str(trouble),
-            "classes": version.class_names if version else [],
-            "untaught": version.untaught if version else (),
-            "conditions": version.domains if version else [],
-            "stale": version.stale_domains(framings[name].watched, framings[name].known_rotation) if version else [],
-            "domain": version.latest_domain if version and version.lessons else None,
-        }
-        if version:
-            backbone = version.backbone
-            classifiers[name] |= {
-                "version": version.number,
-                "backbone": backbone.name,
-                "image_size": backbone.image_size,
-                "found_regions": {
-                    view.name: within(view.region, version.found_region)
-                    for view in setup.views.values()
-                    if version.found_region and view.classifier == name
-                },
-            }
+    classifiers = {name: _classifier(service, setup, name, own, framings[name]) for name, own in versions.items()}
     return {
         "about": {
-            "is_site": not setup.is_lone,
+            "is_site": site.has_site_file or len(setup.views) != 1,
             "problem": site.problem and str(site.problem),
             "fleet": service.outputs.fleet,
             "spare_classifiers": spare,
@@ -186,12 +150,6 @@ def accept_position(service: Running, camera: ChosenCamera, body: PositionBody |
     return {"paused": service.commands.accept_position(camera, body.move_regions if body else True)}
 
 
-@routes.get("/timeline")
-def news(service: Running, view: ViewFilter) -> list[ViewState]:
-    """The last changes of state or version since the start, oldest first. They need no stored history."""
-    return [entry for entry in service.news.copy() if view in (None, entry.view)][-_MOST_NEWS:]
-
-
 @routes.get("/frame", **JPEG)
 def frame(service: Running, camera: ChosenCamera, size: Annotated[int, Query(ge=16, le=4096)] = 960) -> Response:
     """A camera's whole picture, at most `size` pixels a side."""
@@ -202,105 +160,6 @@ def frame(service: Running, camera: ChosenCamera, size: Annotated[int, Query(ge=
 async def classify(service: Running, view: ChosenView, request: Request) -> Prediction:
     """Classify the image that is the request's body, turned and cut as the view's frames are. It stays in memory."""
     return await service.with_upload(request, lambda picture: service.classifier(None, view.name).predict(picture))
-
-
-@dataclass
-class Span:
-    state: str
-    label: str | None
-    available: bool
-    time: float
-    until: float
-    times: int = 1  # how many stretches it stands for, that lie too close together to be drawn apart
-
-
-@dataclass
-class Total:
-    state: str
-    label: str | None
-    available: bool
-    seconds: float
-
-
-@dataclass
-class Timeline:
-    view: str
-    spans: list[Span] = field(default_factory=list)  # the longest first, since short ones are drawn over them
-    totals: list[Total] = field(default_factory=list)  # exact, and the longest first
-
-
-@dataclass
-class Period:
-    since: float
-    until: float
-    views: list[Timeline]
-    removed: list[str]  # views that only the history knows
-
-
-def _bounds(
-    service: Running,
-    since: Annotated[str, Query(description="An age such as 2h or 7d, a date or a time.")] = "1d",
-    until: Annotated[str | None, Query(description="In the same forms. Default: now.")] = None,
-    view: Annotated[str | None, Query(description="It may have been removed. Default: all.")] = None,
-) -> tuple[float, float, str | None]:
-    if view and view not in service.table.setup.views:
-        view = choose_name(view, [*service.outputs.events.views(), *service.table.setup.views], "view")
-    return parse_since(since), min(parse_since(until or "0s"), time.time()), view or None
-
-
-Bounds = Annotated[tuple[float, float, str | None], Depends(_bounds)]
-
-
-@routes.get("/events")
-def events(
-    service: Running, bounds: Bounds, limit: Annotated[int, Query(ge=1, le=_MOST_EVENTS)] = 1_000
-) -> list[Change]:
-    """The stored changes of state, oldest first. The limit keeps the newest."""
-    return service.outputs.events.events(*bounds, limit)
-
-
-@routes.get("/events.csv", response_class=StreamingResponse, responses={200: {"content": {"text/csv": {}}}})
-def events_as_csv(service: Running, bounds: Bounds, zone: str | None = None) -> Response:
-    """All of them, for a spreadsheet. Times are in a `zone` such as Europe/Paris, or else in the device's."""
-    service.outputs.events.events(*bounds, limit=1)  # an unreadable history is refused before the 200
-    rows = service.outputs.events.csv(*bounds, ZoneInfo(zone) if zone and zone in available_timezones() else None)
-    headers = {"content-disposition": 'attachment; filename="history.csv"'}
-    return StreamingResponse(rows, media_type="text/csv", headers=headers)
-
-
-@routes.get("/spans")
-def spans(service: Running, bounds: Bounds) -> Period:
-    """For each view, a timeline at a screen's resolution and the exact seconds in each state.
-
-    A history that is younger than the period fills the timelines all the same.
-    """
-    (since, until, view), history, views = bounds, service.outputs.events, service.table.setup.views
-    since = min(history.beginning(since, until), until - _SHORTEST_SECONDS)
-    removed = [name for name in history.views() if name not in views]
-    found = timelines(history.stream(since, until, view), [view] if view else list(views) or removed, since, until)
-    return Period(since, until, found, removed)
-
-
-def timelines(events: Iterable[Change], views: list[str], since: float, until: float) -> list[Timeline]:
-    """`events` come oldest first. Only stretches of one state are ever joined, so that none is hidden."""
-    step, found = (until - since) / _STEPS, {view: Timeline(view) for view in views}
-    latest: dict[tuple[object, ...], Span] = {}
-    totals: dict[tuple[object, ...], Total] = {}
-    for event in (event for event in events if event.view in found):
-        kind, timeline = (event.state, event.label, event.available), found[event.view]
-        for start, end in event.stretches(since, until):
-            if (last := latest.get(key := (event.view, kind))) is None:
-                timeline.totals.append(totals.setdefault(key, Total(*kind, 0)))
-            totals[key].seconds = round(totals[key].seconds + end - start, 3)
-            if last and last.time <= start < last.until + step:
-                last.until, last.times = max(last.until, end), last.times + 1
-            else:
-                timeline.spans.append(span := Span(*kind, start, end))
-                latest[key] = span
-    for timeline in found.values():
-        timeline.spans.sort(key=lambda span: span.time - span.until)
-        timeline.totals.sort(key=lambda total: -total.seconds)
-    return list(found.values())
 
 
 def _changes(before: Overview, after: Overview) -> Overview:
@@ -315,15 +174,32 @@ def _changes(before: Overview, after: Overview) -> Overview:
 
 
 @lru_cache(maxsize=1)
-def _of_setup(site: SiteFolder, setup: Setup) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
+def _of_setup(site: SiteFolder, setup: Setup) -> tuple[dict[str, Any], list[str], dict[str, Framing]]:
     """The views, the spare classifiers, and each classifier's framing."""
     keys = ("camera", "classifier", "region", *VIEW_RULES)
     views = {name: {key: getattr(view, key) for key in keys} for name, view in setup.views.items()}
-    return (
-        views,
-        site.spare_classifiers(),
-        {name: framing_of(setup, home)[0] for name, home in setup.homes.items()},
-    )
+    framings = {name: framing_of(setup, home)[0] for name, home in setup.homes.items()}
+    return views, site.spare_classifiers(), framings
+
+
+def _classifier(service: Service, setup: Setup, name: str, version: Version | None, framing: Framing) -> dict[str, Any]:
+    trouble = service.loop.troubles.get(name)
+    about = {"started": version is not None, "trouble": trouble and str(trouble)}
+    if version is None:
+        return about | {"classes": [], "untaught": (), "conditions": [], "stale": [], "domain": None}
+    own_views = [view for view in setup.views.values() if view.classifier == name]
+    part = version.found_region
+    return about | {
+        "classes": version.class_names,
+        "untaught": version.untaught,
+        "conditions": version.domains,
+        "stale": version.stale_domains(framing.watched, framing.known_rotation),
+        "domain": version.latest_domain if version.lessons else None,
+        "version": version.number,
+        "backbone": version.backbone.name,
+        "image_size": version.backbone.image_size,
+        "found_regions": {view.name: within(view.region, part) for view in own_views} if part else {},
+    }
 
 
 def _camera(service: Service, name: str, settings: CameraSettings) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 // A classifier's classes and versions, and starting a new one.
 
-import { Button, Card, Field, Form, Segments, askName, confirm, dot, html, notice, problemNotice, quiet, toast, useLoaded, useState } from "./controls.js";
+import { Button, Card, Field, Form, Segments, askName, confirm, dot, html, notice, problemNotice, quiet, toast, useLoaded } from "./controls.js";
 import { DIGITS, OwnerError, classesOf, get, isLoneHome, remembered, send, shotsWhere, site, until } from "./device.js";
 import { clockTime, colorOf, count, dotted, link, percent, quoted, titleOf, untaughtWords } from "./words.js";
 
@@ -105,12 +105,12 @@ function versionRows(versions) {
 export function VersionsCard({ classifier }) {
   const { started, version: active } = site.classifiers[classifier] ?? {};
   // The device checks every version's file for this list, so it is asked only when there is news.
-  const [pins, setPins] = useState(0);
-  const news = [classifier, active, pins, site.work.lesson.results[classifier]?.version, site.connection];
-  const { data: versions = [], problem } = useLoaded(async () => (started ? get("history", { classifier }) : []), news);
-  const { data: corrections = [] } = useLoaded(async () => (started ? get("correct", { classifier }) : []), news);
+  const news = [classifier, active, site.work.lesson.results[classifier]?.version, site.connection];
+  const list = async (path) => (started ? get(path, { classifier }) : []);
+  const { data: versions = [], problem, reload } = useLoaded(() => list("history"), news);
+  const { data: corrections = [] } = useLoaded(() => list("correct"), news);
   const activate = (version) => send("POST", "rollback", { classifier }, { version });
-  const pin = async ({ version, pinned }) => (await send("PUT", "pin", { classifier }, { version, pinned: !pinned }), setPins(pins + 1));
+  const pin = async ({ version, pinned }) => (await send("PUT", "pin", { classifier }, { version, pinned: !pinned }), reload());
   async function use({ version, objections, ...chosen }) {
     const now = versions.find((one) => one.active) ?? chosen;
     const lost = ["correction", "shot"].map((thing) => [now[`all_${thing}s`] - chosen[`all_${thing}s`], thing]).filter(([number]) => number > 0);

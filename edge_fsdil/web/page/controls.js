@@ -8,9 +8,10 @@ export const { useContext, useEffect, useErrorBoundary, useLayoutEffect, useMemo
 export const PAGE_FAILED = "The page failed at that. Reload it, and try again.";
 const wordsOf = (error) => (error instanceof OwnerError ? error.message : (reportError(error), PAGE_FAILED));
 
-// Gives { data, problem }. It loads again when `inputs` change, and every `pauseMs` if that is given.
+// Gives { data, problem, reload }. It loads again when `inputs` change, and every `pauseMs` if that is given.
 export function useLoaded(load, inputs, pauseMs) {
   const [found, setFound] = useState({});
+  const [reloads, setReloads] = useState(0);
   useEffect(() => {
     let [timer, isOver] = [null, false];
     (async function run() {
@@ -21,8 +22,8 @@ export function useLoaded(load, inputs, pauseMs) {
       if (pauseMs) timer = setTimeout(run, pauseMs);
     })();
     return () => ((isOver = true), clearTimeout(timer));
-  }, inputs);
-  return found;
+  }, [...inputs, reloads]);
+  return { ...found, reload: () => setReloads((old) => old + 1) };
 }
 
 export const dot = (color) => html`<span class="dot" style=${{ "--color": color }} />`;
@@ -108,6 +109,14 @@ export function Form({ action, about, children }) {
   return html`<form ref=${form} novalidate onSubmit=${run} onInput=${() => setProblem(null)} aria-busy=${isBusy}>
     <${ProblemPlace.Provider} value=${setProblem}>${children}<//>${problemNotice(problem)}
   </form>`;
+}
+
+// A form's values as they were `opened`, and as they are `typed`. `bound(key)` ties a control to one of them.
+export function useTyped(values, defaults = {}) {
+  const [opened] = useState(values);
+  const [typed, setTyped] = useState({ ...defaults, ...values });
+  const bound = (key) => ({ value: typed[key] ?? "", set: (value) => setTyped((old) => ({ ...old, [key]: value })) });
+  return { opened, typed, setTyped, bound };
 }
 
 const pairs = (options) => options.map((option) => (Array.isArray(option) ? option : [option, option]));

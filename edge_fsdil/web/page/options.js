@@ -1,6 +1,6 @@
 // What an owner can ask of a view beyond its region: when it looks, how sure it must be, and what Home Assistant is told.
 
-import { Check, Field, Form, html, quiet, sheet, toast, useState } from "./controls.js";
+import { Check, Field, Form, html, quiet, sheet, toast, useState, useTyped } from "./controls.js";
 import { classesOf, send, site, viewsWhere } from "./device.js";
 import { count } from "./words.js";
 
@@ -25,16 +25,12 @@ export async function changeOptions(views, changesOf, words) {
 }
 
 export const showOptions = (view) => sheet("Options", ({ close }) => {
-  const [opened] = useState(site.views[view]);
+  const { opened, typed, bound } = useTyped(site.views[view]);
   const [classes, alike] = [classesOf(opened.classifier), viewsWhere("classifier", opened.classifier)];
-  const [[typed, setTyped], [isForAll, setForAll]] = [useState(opened), useState(false)];
+  const ownClass = (name) => classes.find((label) => label.toLowerCase() === name?.toLowerCase());
+  const [isForAll, setForAll] = useState(false);
   const [percents, setPercents] = useState(new Map(Object.entries(opened.least_confidence).map(([label, share]) => [ownClass(label), +(100 * share).toFixed(4)])));
-  const bound = (key) => ({ value: typed[key] ?? "", set: (value) => setTyped((old) => ({ ...old, [key]: value })) });
   const onClass = ownClass(typed.on_class) ?? classes.at(-1);
-
-  function ownClass(name) {
-    return classes.find((label) => label.toLowerCase() === name?.toLowerCase());
-  }
 
   // Only what the owner has changed is sent, unless the other views are to become like this one.
   async function save() {

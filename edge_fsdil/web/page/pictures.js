@@ -25,6 +25,7 @@ export function Picture({ file, ...rest }) {
 
 export const HeldPicture = ({ id, time, among = "shots" }) => html`<${Picture} file=${useLoaded(() => getFile(`${among}/${id}`), [id, time]).data} />`;
 
+export const viewCorners = (view) => cornersOf(site.views[view].region);
 const liveLook = (view) => ({ color: viewColor(view), words: stateWords(view) });
 const percentages = (values, keys) => Object.fromEntries(keys.map((key, index) => [key, `${100 * values[index]}%`]));
 const shapes = (children, rest) => html`<svg viewBox="0 0 1 1" preserveAspectRatio="none" ...${rest}>${children}</svg>`;
@@ -61,7 +62,7 @@ export function CameraPicture({ camera, frozen, views, look = liveLook, onTap, f
   }, [zoom, ratio, focusKey]);
 
   const area = ({ corners }) => sizeOf(corners).reduce((width, height) => width * height);
-  const regions = views.map((view) => ({ view, corners: cornersOf(site.views[view].region), ...look(view) }));
+  const regions = views.map((view) => ({ view, corners: viewCorners(view), ...look(view) }));
   const control = (view) => onTap && {
     role: "button", tabindex: 0, onClick: () => onTap(view),
     onKeyDown: (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), onTap(view)),

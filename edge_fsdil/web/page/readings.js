@@ -1,9 +1,10 @@
 // Readings: the number that several digit views show together. Setting one up, showing it, and typing what the meter shows.
 
-import { Button, Card, Check, Field, Form, confirm, html, notice, problemNotice, quiet, sheet, toast, useLoaded, useState } from "./controls.js";
+import { Button, Card, Check, Field, Form, confirm, html, notice, problemNotice, quiet, sheet, toast } from "./controls.js";
+import { useLoaded, useState, useTyped } from "./controls.js";
 import { OwnerError, getFile, hasDigits, names, send, site, until, viewsWhere } from "./device.js";
 import { boxAround, cornersOf, middleOf } from "./geometry.js";
-import { CameraPicture } from "./pictures.js";
+import { CameraPicture, viewCorners } from "./pictures.js";
 import { clockTime, count, dotted, untaughtWords } from "./words.js";
 
 const UNITS = ["m³", "L", "gal", "ft³", "kWh"];
@@ -12,7 +13,6 @@ const MOST_DIGITS = 12;
 
 export const readingOf = (view) => names("readings").find((reading) => site.readings[reading].views.includes(view));
 const digitViews = () => names("views").filter((view) => hasDigits(site.views[view].classifier));
-const viewCorners = (view) => cornersOf(site.views[view].region);
 const valueWords = ({ value, decimals, unit }) => (value === null ? "No value yet" : `${value.toFixed(decimals)} ${unit}`.trim());
 
 // Showing
@@ -102,9 +102,8 @@ function unusedDigits(classifier) {
 }
 
 export function ReadingForm({ reading, classifier, onDone }) {
-  const [opened] = useState({ name: reading, may_fall: false, ...site.readings[reading] });
-  const [typed, setTyped] = useState({ views: unusedDigits(classifier), decimals: 0, unit: "m³", ...opened });
-  const bound = (key) => ({ value: typed[key] ?? "", set: (value) => setTyped((old) => ({ ...old, [key]: value })) });
+  const defaults = { views: unusedDigits(classifier), decimals: 0, unit: "m³" };
+  const { opened, typed, bound } = useTyped({ name: reading, may_fall: false, ...site.readings[reading] }, defaults);
   const { views } = typed;
   async function save() {
     if (!views.length || views.length > MOST_DIGITS) throw new OwnerError(`Tap between 1 and ${MOST_DIGITS} digits, the leftmost first.`);

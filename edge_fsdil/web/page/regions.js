@@ -3,7 +3,7 @@
 import { Button, Card, Field, Form, Segments, confirm, html, notice, quiet, toast, useRef, useState } from "./controls.js";
 import { OwnerError, isLoneHome, names, send, shotsWhere, site, until, viewsWhere } from "./device.js";
 import { boxAround, clamp, cornersApart, cornersOf, distance, isConvex, isSlanted, joinRow, regionOf, splitRow } from "./geometry.js";
-import { CameraPicture, Handles, visiblePart } from "./pictures.js";
+import { CameraPicture, Handles, viewCorners, visiblePart } from "./pictures.js";
 import { count, go, link, quoted, titleOf } from "./words.js";
 
 const MOST_BAYS = 100;
@@ -116,7 +116,6 @@ export function AcceptPosition({ camera, ...rest }) {
 // Rows. The device knows only views, so a row is a run of numbered views in which each shares a side with the next.
 
 const stemOf = (view) => view.match(/^(.*)-\d+$/)?.[1];
-const viewCorners = (view) => cornersOf(site.views[view].region);
 
 function rowOf(view) {
   if (!site.views[view] || stemOf(view) === undefined) return [];
@@ -144,11 +143,7 @@ export const waitingWords = (views) => {
   return waiting > 0 && `The ${count(waiting, "shot")} waiting for a lesson will be dropped.`;
 };
 
-async function patchView(view, changes) {
-  if (!isLoneHome()) return (await send("PATCH", "views", { view }, changes)).name;
-  if ("region" in changes) await (changes.region ? send("PUT", "roi", {}, { roi: changes.region }) : send("DELETE", "roi"));
-  return view;
-}
+const patchView = async (view, changes) => (await send("PATCH", "views", { view }, changes)).name;
 
 // Only what the owner has changed is sent, so that another's change to the rest stays.
 async function changeViews(camera, edit, regions) {

@@ -1,12 +1,12 @@
 // The Set up screen, and adding and changing a camera, with a test picture before anything is saved.
 
 import { ClassesCard, VersionsCard } from "./classifier.js";
-import { Button, Card, Field, Form, confirm, html, quiet, sheet, useLoaded, useState } from "./controls.js";
+import { Button, Card, Field, Form, confirm, html, problemNotice, quiet, sheet } from "./controls.js";
+import { useLoaded, useState, useTyped } from "./controls.js";
 import { classesOf, get, isLoneHome, names, request, send, site, until, viewsWhere } from "./device.js";
 import { Picture } from "./pictures.js";
 import { AcceptPosition, waitingWords } from "./regions.js";
 import { ReadingsCard } from "./readings.js";
-import { Sources, pickFromFrigate } from "./sources.js";
 import { count, dotted, go, link, titleOf } from "./words.js";
 
 const TURNS = [[0, "Not at all"], [90, "A quarter turn right"], [180, "Upside down"], [270, "A quarter turn left"]];
@@ -30,9 +30,8 @@ export function SetupScreen() {
 }
 
 function AutomationsCard() {
-  const [changes, setChanges] = useState(0);
-  const { data: mqtt } = useLoaded(() => get("mqtt"), [changes, site.connection]);
-  const allow = async (teach) => (await send("PUT", "mqtt", {}, { teach }), setChanges(changes + 1));
+  const { data: mqtt, reload } = useLoaded(() => get("mqtt"), [site.connection]);
+  const allow = async (teach) => (await send("PUT", "mqtt", {}, { teach }), reload());
   return mqtt?.has_broker && html`<${Card} title="Automations"><div class="row">
     <span>Over MQTT they ${mqtt.teach ? "can" : "cannot"} correct a view or set a reading.<small>If you allow it, so can anyone who may write to the broker.</small></span>
     <${Button} class="small" action=${() => allow(!mqtt.teach)}>${mqtt.teach ? "Forbid it" : "Allow it"}<//>
@@ -64,10 +63,10 @@ const freeName = () => ["camera", ...names("cameras").map((_, index) => `camera-
 
 // For a new camera, or the one named. The device never tells a password, so an empty field keeps the stored one.
 export function CameraForm({ camera, onDone }) {
-  const [opened] = useState({ name: camera, source: "", user: null, password: "", rotation: 0, ...site.cameras[camera] });
-  const [typed, setTyped] = useState({ fps: 2, ...opened, name: camera ?? freeName() });
+  const blank = { source: "", user: null, password: "", rotation: 0 };
+  const stored = camera ? { ...blank, name: camera, ...site.cameras[camera] } : blank;
+  const { opened, typed, setTyped, bound } = useTyped(stored, { fps: 2, name: freeName() });
   const [test, setTest] = useState({});
-  const bound = (key) => ({ value: typed[key] ?? "", set: (value) => setTyped((old) => ({ ...old, [key]: value })) });
   const pictureSettings = ({ source, user, password, rotation }) => JSON.stringify([source, user, password, rotation]);
 
   // Only what differs is sent: the rest may come from the site's settings, or have been changed by another meanwhile.
@@ -127,3 +126,32 @@ export function CameraForm({ camera, onDone }) {
     <div class="buttons"><${Button} action=${() => showTest(typed)}>Show a test picture<//><button class="main">${camera ? "Save" : "Add this camera"}</button></div>
   <//>`;
 }
+
+// Cameras to pick from a list: this device's, Home Assistant's and a Frigate's.
+
+const listed = (server) => send("POST", "cameras/listed", {}, server);
+const inHomeAssistant = () => listed({ source: "homeassistant://" }).catch((error) => (error.status === 404 ? [] : Promise.reject(error)));
+
+const cameraButtons = (title, cameras, choose) => cameras?.length > 0 && html`<div class="chips">${quiet(title)}${cameras.map((one) => html`
+  <${Button} key=${one.source} action=${() => choose(one)}>${one.name}${one.available === false && " (no picture)"}<//>`)}
+</div>`;
+
+// `choose` gets a camera's `name` and `source`, and from Frigate its `user` and `password` too.
+function Sources({ choose }) {
+  const [local, assistant] = [useLoaded(() => get("cameras/found"), []), useLoaded(inHomeAssistant, [])];
+  return [cameraButtons("In Home Assistant:", assistant.data, choose), problemNotice(assistant.problem), cameraButtons("On this device:", local.data, choose)];
+}
+
+const pickFromFrigate = () => sheet("A camera of Frigate", ({ close }) => {
+  const [[typed, setTyped], [cameras, setCameras]] = [useState({ address: "", user: "", password: "" }), useState(null)];
+  const bound = (key) => ({ value: typed[key], set: (value) => (setCameras(null), setTyped((old) => ({ ...old, [key]: value }))) });
+  const { address, ...login } = typed;
+  const list = async () => setCameras(await listed({ source: `frigate://${address.trim().replace(/^\w+:\/\//, "").split("/")[0]}`, ...login }));
+  return html`<${Form} action=${list}>
+    <${Field} label="Frigate's address" ...${bound("address")} required autofocus inputmode="url" placeholder="192.168.1.10:5000"
+      hint="Port 5000 needs no login, and 8971 does. Between two apps of Home Assistant, it is ccab4aaf-frigate:5000." />
+    <div class="pair"><${Field} label="User" ...${bound("user")} /><${Field} label="Password" ...${bound("password")} type="password" autocomplete="new-password" /></div>
+    ${cameraButtons("Tap one:", cameras, (one) => close({ ...one, ...login })) || html`
+      ${quiet(cameras && "It shows no camera to this user.")}<div class="buttons"><button class="main">List its cameras</button></div>`}
+  <//>`;
+});

@@ -151,15 +151,15 @@ function Questions({ classifier }) {
 
 // The groups are loaded only when asked, and a named picture keeps its place, so that nothing moves under a finger.
 function SeenBefore({ classifier, view }) {
-  const [[loads, setLoads], [picked, setPicked]] = [useState(0), useState([])];
+  const [picked, setPicked] = useState([]);
   const [[progress, setProgress], [isWhole, setWhole]] = [useState(""), useState(true)];
-  const { data: groups, problem } = useLoaded(() => get("moments", { view }), [loads, site.connection]);
+  const { data: groups, problem, reload } = useLoaded(() => get("moments", { view }), [site.connection]);
   const named = new Map(site.work.shots.map((shot) => [pictureKey(shot), shot.label]));
 
   async function name(pictures, label) {
     const held = new Set([...(await get("moments", { view })).flat().map(pictureKey), ...named.keys()]);
     const present = pictures.filter((picture) => held.has(pictureKey(picture)));
-    if (!present.length) throw (setLoads(loads + 1), new OwnerError(PICTURE_GONE));
+    if (!present.length) throw (reload(), new OwnerError(PICTURE_GONE));
     await announce(await relabel(present.map((picture) => [picture, label])));
     setPicked((old) => old.filter((key) => !pictures.map(pictureKey).includes(key)));
   }
@@ -171,7 +171,7 @@ function SeenBefore({ classifier, view }) {
       await send("POST", "moments", { view, whole_frame: isWhole }, file).catch((error) => refusals.push(`${file.name}: ${error.message}`));
     }
     setProgress("");
-    setLoads((old) => old + 1);
+    reload();
     if (refusals.length) throw new OwnerError(`${count(refusals.length, "picture")} could not be used. ${refusals[0]}`);
   }
 
@@ -195,7 +195,7 @@ function SeenBefore({ classifier, view }) {
     ${quiet("It remembers the most different pictures that it has seen, until it restarts. The rarest come first. Name a group, or tap some of it first.")}
     ${problemNotice(problem)}
     ${groups?.length === 0 ? quiet("Nothing new to name. Leave it watching, and come back.") : groups && [...groups].sort((one, other) => one.length - other.length).map(groupCard)}
-    <div class="buttons"><${Button} action=${() => setLoads(loads + 1)}>Look again<//><${FileButton} action=${upload}>Upload pictures<//></div>
+    <div class="buttons"><${Button} action=${reload}>Look again<//><${FileButton} action=${upload}>Upload pictures<//></div>
     <${Check} value=${isWhole} set=${setWhole}>Uploads are whole pictures from this camera, so cut out the region<//>
     ${quiet(progress)}`;
 }
