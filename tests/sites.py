@@ -35,8 +35,8 @@ def record(path, frames, fps=10):
     """Without loss, so that a still scene stays still."""
     with av.open(str(path), "w") as file:
         stream = file.add_stream("ffv1", fps)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "yuv444p"
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = "yuv444p"
         for pixels in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         file.mux(stream.encode())

@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 import socket
@@ -46,6 +47,11 @@ def members(broker):
         return session.retained(["edge-fsdil/+/fleets/+"])
 
 
+def offers(home):
+    """Those that it has had or made."""
+    return json.loads((home / "fleet.json").read_text())["answers"] if (home / "fleet.json").exists() else {}
+
+
 def add_ballast(home):
     large = child_of(Home(home).active(), "test")  # as CLIP's are: more than one packet can carry
     large.state["ballast"] = np.ones(3 * PART_BYTES // 4, np.float32)
@@ -68,7 +74,7 @@ def test_devices_share_a_version_and_a_rollback_lasts(home, tmp_path, broker, ru
     with Staged(home, **fleet, adopt=True) as first, Staged(second, **fleet, adopt=True), Staged(bystander, **fleet):
         wait_for(lambda: len(members(broker)) == 2)
         assert first.outputs.publish("default").version == 3
-        wait_for(lambda: all((each / "fleet-offer.txt").exists() for each in (home, second)))
+        wait_for(lambda: all(offers(each) for each in (home, second)))
     night = picture("blue", "night")
     assert Classifier(second).predict(night).probabilities == Classifier(home).predict(night).probabilities
     assert [versions(each)[-1] for each in (home, second, bystander)] == [(3, True), (2, True), (1, True)]
@@ -101,7 +107,7 @@ def test_a_site_shares_each_classifier_with_sites_and_homes(home, tmp_path, brok
         ("lot", "lot"),
     ]
     with Staged(pupil), Staged(home, fleet="lot/bays", adopt=True, **settings) as alone:
-        wait_for(lambda: all((pupil / name / "fleet-offer.txt").exists() for name in views.values()))
+        wait_for(lambda: all(offers(pupil / name) for name in views.values()))
         assert [Classifier(pupil / name).status().classes[0] for name in ("bays", "gate")] == ["red", "open"]
         Classifier(home).learn("night", shots("night", 3), method="lda")
         alone.outputs.publish("default")
@@ -127,12 +133,35 @@ def test_a_fleet_adds_up_and_a_lesson_that_was_rolled_back_stays_away(home, tmp_
     with Staged(first, **settings, adopt=True), Staged(late, **settings, adopt=True):
         holds(first, 36), holds(late, 36)
         assert [len(Home(each).active().corrections) for each in (first, late)] == [1, 0]
-        wait_for(lambda: len((late / "fleet-offer.txt").read_text().split()) == 2)
+        wait_for(lambda: len(offers(late)) == 2)
         Classifier(late).rollback(1)
         teach_and_publish(first, "night", 30)
         holds(late, 27)
     with closing(OneShotClient.connect(Config(**settings))) as session:
         assert len({topic.split("/")[3] for topic in session.retained(["edge-fsdil/fleet/#"])}) == 2
+
+
+@pytest.mark.parametrize("noted", ["fleet-offer.txt", "fleet-lessons.txt"])
+def test_what_an_older_release_noted_keeps_an_offer_away(home, tmp_path, broker, noted):
+    """Either file alone does so."""
+    old, settings = shutil.copytree(home, tmp_path / "old"), {"mqtt": broker.as_user("full"), "fleet": "gates"}
+    Classifier(home).learn("night", shots("night", 3), method="lda")
+    with suppress(EdgeFsdilError):  # the broker keeps an offer that nobody has taken yet
+        publish(Config(**settings), "gates", home, "teacher")
+    (offer,), earlier = offers(home), "edge-fsdil/fleet/gates/0/0"
+    lessons = [str(each) for lesson in Home(home).active().lessons for each in lesson.ids]
+    (old / noted).write_text(offer if noted == "fleet-offer.txt" else "\n".join(lessons))
+    (old / "fleet-published.txt").write_text(f"{'0' * 64}\n{earlier}")
+    with Staged(old, **settings, adopt=True):
+        wait_for(lambda: any(offer.encode() in told for told in members(broker).values()))
+    assert versions(old) == [(0, False), (1, True)]
+
+    with closing(OneShotClient.connect(Config(**settings))) as session:
+        session.store([(earlier, b"a part")], "it")
+        with suppress(EdgeFsdilError):
+            publish(Config(**settings), "gates", old, "old")
+        assert session.retained([earlier]) == {}
+    assert offer in offers(old) and not list(old.glob("fleet-*"))
 
 
 def test_publish_says_what_became_of_its_offer_and_an_adopter_names_the_sender(home, tmp_path, broker, run, tiny_dino):

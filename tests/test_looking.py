@@ -1,7 +1,6 @@
 """Look now, the pause, views that wait to be asked, and the picture of a change."""
 
 import io
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
-from camera import MjpegCamera, color_of, wait_for
+from camera import MjpegCamera, color_of, serving, wait_for
 from edge_fsdil import Site
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.folder import SiteFolder
@@ -35,7 +34,6 @@ class Snapshots(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.scene, self.status, self.requests = ("red", "green"), 200, 0
         self.url = f"http://127.0.0.1:{self.server_port}/"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def is_left_alone(self):
         before = self.requests
@@ -45,9 +43,8 @@ class Snapshots(ThreadingHTTPServer):
 
 @pytest.fixture
 def camera():
-    with Snapshots() as camera:
+    with Snapshots() as camera, serving(camera):
         yield camera
-        camera.shutdown()
 
 
 def states(served):
@@ -120,12 +117,12 @@ def test_a_pause_shows_at_once_and_outlasts_a_restart(start, camera, quick_home,
     assert "paused" not in (site / "site.toml").read_text()
 
 
-def test_a_lone_home_stays_one_and_a_stream_answers_when_asked(start, quick_home):
+def test_a_flat_file_stays_flat_and_a_stream_answers_when_asked(start, quick_home):
     with MjpegCamera() as stream:
         served = start(quick_home, stream.url)
         served.wait_until(state="red")
         pause(served, "default")
-        assert (setup := SiteFolder(quick_home, {}).setup()).is_lone and setup.view(None).paused
+        assert (setup := SiteFolder(quick_home, {}).setup()).is_flat and setup.view(None).paused
         served.http.patch("/api/views", json={"look": "asked", "paused": False}).raise_for_status()
         served.wait_until(reason="not asked yet")
         stream.show("blue")

@@ -44,7 +44,8 @@ def test_the_state_is_retained_through_lost_cameras_brokers_and_power(home, spaw
     Classifier(home).rename_class("red", "a/# 夜")
     quick = os.environ | {"EDGE_FSDIL_CAMERA_TIMEOUT": "2"}
     served = Served(spawn, home, camera.url, "--mqtt", broker.url, "--name", "gate/#", env=quick)
-    state, availability = (f"edge-fsdil/{topic_level('gate/#')}/{leaf}" for leaf in ("state", "availability"))
+    device = f"edge-fsdil/{topic_level('gate/#')}"
+    state, availability = (f"{device}/views/default/{leaf}" for leaf in ("state", "availability"))
     with Subscriber(broker) as heard:
         heard.wait_until(state, state="a/# 夜", label="a/# 夜", version=2, view="default")
         heard.wait_until(availability, b"online")
@@ -61,30 +62,42 @@ def test_the_state_is_retained_through_lost_cameras_brokers_and_power(home, spaw
     with Subscriber(broker) as heard:
         heard.wait_until(state, label="blue")
         heard.wait_until(availability, b"online")
+        heard.wait_until(f"{device}/availability", b"online")
         served.process.kill()
-        heard.wait_until(availability, b"offline")
+        heard.wait_until(f"{device}/availability", b"offline")
 
 
-def test_a_home_alone_keeps_its_topics_and_entities(home, broker, heard):
+def test_a_home_alone_has_the_topics_of_a_site_and_clears_its_former_ones(home, broker, heard):
+    former = ["edge-fsdil/gate/state", "homeassistant/binary_sensor/edge-fsdil_gate/drift/config"]
+    former += [f"homeassistant/sensor/edge-fsdil_gate/{key}/config" for key in ("state", "confidence")]
+    for topic in former:  # as release 0.3 left them
+        heard.client.publish(topic, '{"name": "former"}', qos=1, retain=True).wait_for_publish(10)
+    wait_for(lambda: set(heard.kept("")) == set(former))
     with Staged(home, mqtt=broker.url, name="gate") as gate:
         gate.show("red")
+        heard.wait_until("edge-fsdil/gate/views/default/availability", b"online")
+        heard.wait_until("edge-fsdil/gate/classifiers/default/counts", total=1)
         heard.wait_until("edge-fsdil/gate/availability", b"online")
-        assert set(heard.kept("")) == {
-            "edge-fsdil/gate/state",
-            "edge-fsdil/gate/availability",
-            "homeassistant/sensor/edge-fsdil_gate/state/config",
-            "homeassistant/sensor/edge-fsdil_gate/confidence/config",
-            "homeassistant/binary_sensor/edge-fsdil_gate/drift/config",
+        assert {topic.removeprefix("edge-fsdil/gate/") for topic in heard.kept("edge-fsdil/")} == {
+            "availability",
+            "views/default/state",
+            "views/default/availability",
+            "classifiers/default/counts",
         }
-        state = heard.entities()["State"]
+        assert set(heard.entities()) == {"default", "default drift", "default red", "default green", "default blue"}
+        state = heard.entities()["default"]
         assert state.pop("device")["identifiers"] == ["edge-fsdil_gate"]
         assert "value_json.reason" in state.pop("json_attributes_template")
         assert state == {
-            "json_attributes_topic": "edge-fsdil/gate/state",
-            "name": "State",
-            "unique_id": "edge-fsdil_gate_state",
-            "state_topic": "edge-fsdil/gate/state",
-            "availability_topic": "edge-fsdil/gate/availability",
+            "json_attributes_topic": "edge-fsdil/gate/views/default/state",
+            "name": "default",
+            "unique_id": "edge-fsdil_gate_view_default",
+            "state_topic": "edge-fsdil/gate/views/default/state",
+            "availability": [
+                {"topic": "edge-fsdil/gate/availability"},
+                {"topic": "edge-fsdil/gate/views/default/availability"},
+            ],
+            "availability_mode": "all",
             "value_template": "{{ value_json.label }}",
             "device_class": "enum",
             "options": ["red", "green", "blue"],
@@ -92,8 +105,8 @@ def test_a_home_alone_keeps_its_topics_and_entities(home, broker, heard):
 
         Home(home).update(lambda active: renamed(active, "red", "unknown"))  # as release 0.2 allowed
         gate.show("unknown")
-        wait_for(lambda: heard.entities()["State"]["options"] == ["unknown (class)", "green", "blue"])
-        heard.wait_until("edge-fsdil/gate/state", label="unknown")
+        wait_for(lambda: heard.entities()["default"]["options"] == ["unknown (class)", "green", "blue"])
+        heard.wait_until("edge-fsdil/gate/views/default/state", label="unknown")
     heard.wait_until("edge-fsdil/gate/availability", b"offline")
 
 
@@ -134,7 +147,7 @@ def test_a_sites_entities_come_and_go_with_its_views(home, tmp_path, broker, hea
 
 def test_two_homes_cannot_drive_one_entity(home, tmp_path, broker, heard, notices, monkeypatch):
     first, second = (shutil.copytree(home, tmp_path / side / "gate") for side in ("north", "south"))
-    state = f"edge-fsdil/{topic_level(f'{socket.gethostname()}-gate')}/state"
+    state = f"edge-fsdil/{topic_level(f'{socket.gethostname()}-gate')}/views/default/state"
     with Staged(first, mqtt=broker.url) as north:
         north.show("red")
         heard.wait_until(state, label="red")
@@ -147,7 +160,7 @@ def test_two_homes_cannot_drive_one_entity(home, tmp_path, broker, heard, notice
             south.show("blue")
         north.show("green")
         heard.wait_until(state, label="green")
-        heard.wait_until(state.replace("/state", "/availability"), b"online")
+        heard.wait_until(state.replace("/views/default/state", "/availability"), b"online")
     assert not any(b'"label": "blue"' in payload for _, payload in heard.messages)
 
 
@@ -183,7 +196,7 @@ def test_a_half_open_connection_leaves_the_device_online(home, broker, heard):
         while abandoned.recv(1 << 16):  # the broker ends it as soon as the device is back, long before its keepalive
             pass
         gate.show("blue")
-        heard.wait_until("edge-fsdil/gate/state", label="blue")
+        heard.wait_until("edge-fsdil/gate/views/default/state", label="blue")
         assert (availability, b"offline") not in heard.messages[start:]
 
         heard.client.publish(availability, "offline", retain=True)  # as the last will of an earlier release would
@@ -216,7 +229,7 @@ def test_credentials_and_tls(home, spawn, camera, tmp_path, run, notices):
         assert "Not authorized" in refused.err
 
         served = Served(spawn, home, camera.url, "--mqtt", url, "--mqtt-ca", certificate, "--name", "gate")
-        heard.wait_until("edge-fsdil/gate/state", label="red")
+        heard.wait_until("edge-fsdil/gate/views/default/state", label="red")
         served.process.send_signal(signal.SIGTERM)
         assert served.process.wait(20) == 0
         heard.wait_until("edge-fsdil/gate/availability", b"offline")

@@ -101,7 +101,7 @@ def test_a_lone_home_takes_a_second_view_and_keeps_its_settings(home):
     before = site.setup()
     site.add_views("default", "default", [("right", [0.5, 0, 0.5, 1])])
     after = site.setup()
-    assert (before.is_lone, after.is_lone, (home / "config.toml").exists()) == (True, False, False)
+    assert (before.is_flat, after.is_flat, (home / "config.toml").exists()) == (True, False, False)
     assert (after.cameras, after.views["default"], after.homes) == (
         before.cameras,
         before.views["default"],
@@ -110,9 +110,19 @@ def test_a_lone_home_takes_a_second_view_and_keeps_its_settings(home):
     assert "# mine" in (home / "site.toml").read_text() and Classifier(home).status().version == 1
 
 
-@pytest.mark.parametrize("is_lone", [True, False])
-def test_a_lesson_after_any_change_of_region_keeps_the_earlier_ones(tmp_path, home, is_lone):
-    classifier = Classifier(home if is_lone else one_view(tmp_path / "site", home, [0, 0, 1, 0.9]))
+def test_a_flat_file_takes_any_region_and_its_flags_go_on_working(home):
+    corners = [[0.5, 0], [1, 0.02], [0.98, 1], [0.5, 1]]
+    SiteFolder(home, {}).change_view("default", None, {"region": corners, "paused": True})
+    view = SiteFolder(home, {}).setup().view(None)
+    assert np.array(view.region).tolist() == corners and view.paused and not (home / "site.toml").exists()
+    flagged = SiteFolder(home, {"camera": "3", "roi": "0,0,1,0.5"}).setup()
+    assert (flagged.cameras["default"].address.target, flagged.view(None).region) == ("3", (0, 0, 1, 0.5))
+    assert flagged.config.skip_unchanged == 30
+
+
+@pytest.mark.parametrize("is_flat", [True, False])
+def test_a_lesson_after_any_change_of_region_keeps_the_earlier_ones(tmp_path, home, is_flat):
+    classifier = Classifier(home if is_flat else one_view(tmp_path / "site", home, [0, 0, 1, 0.9]))
     for region, count, total, is_new in (("0,0,0.99,1", 2, 8, 1), ("0,0,0.99,1", 3, 11, 0), ("0,0,0.991,1", 1, 12, 1)):
         assert classifier.set_region(region).stale_domains == ["day"] * is_new
         assert classifier.learn("day", shots("day", count, first_seed=10 * count), method="lda").activated

@@ -55,7 +55,7 @@ def test_every_key_arrives_and_what_is_left_out_comes_from_the_top(tmp_path):
     assert film.address.target == str(tmp_path / "clips/a.mp4")
     assert (gate.camera, gate.region, gate.hold, gate.unknown_threshold) == ("yard", Region(0.25, 0.1, 0.5, 0.8), 5, 1)
     assert (bay.region.top_left, bay.hold, bay.unknown_threshold) == ((0.47, 0.73), 1, 2)
-    assert setup.homes == {"gate": tmp_path / "gate"} and setup.longest_reuse == 30
+    assert setup.homes == {"gate": tmp_path / "gate"} and setup.config.skip_unchanged == 30
     windows = setup_of(tmp_path, SITE.replace("\n", "\r\n"), "utf-8-sig")
     assert (windows.cameras, windows.views) == (setup.cameras, setup.views)
 
@@ -91,6 +91,8 @@ def test_corners_in_any_order_give_one_upright_picture(corners):
         ('classifier = "gate"', 'classifier = "~no-such-user/x"', "view 'gate'.*home folder that is not known"),
         ("clips/a.mp4", "~no-such-user/a.mp4", "camera 'film'.*home folder that is not known"),
         ("./gate/", "Gate", "view 'bay-01'.*'Gate'.*'gate' only by its spelling"),
+        ("fps = 5", "[home_assistant]\nurl = 'p#ss'", "home_assistant.*`url`"),
+        ("fps = 5", "[home_assistant]\npassword = 'p#ss'", "home_assistant.*keys are url, token"),
         ("hold = 1", "webhook = 'ftp://p#ss'", "webhook 1"),
         ('user = "admin"', "user = admin", "Cannot read.*line 7"),
     ],

@@ -9,8 +9,9 @@ from zoneinfo import ZoneInfo
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
 
-from edge_fsdil.outputs import state_counters
+from edge_fsdil.outputs import metrics
 from edge_fsdil.outputs.totals import Step
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.states import State, StateTable
@@ -107,11 +108,13 @@ def test_the_command_and_the_routes(tmp_path, run, monkeypatch):
 
 def test_the_counters_of_seconds_and_changes(home, tmp_path, monkeypatch):
     table, clock = StateTable(SiteFolder(write_site(tmp_path / "site", 0, home), {})), SimpleNamespace()
-    counters = state_counters.StateCounters(table)
-    monkeypatch.setattr(state_counters, "time", clock)
+    counters, clock.monotonic, clock.time = metrics.Metrics(table), lambda: 0, time.time
+    monkeypatch.setattr(metrics, "time", clock)
 
     def counted():
-        own = ([each for each in family.samples if each.labels["view"] == "left"] for family in counters.collect())
+        text = counters.text([], [], False, None).decode()
+        families = (each for each in text_string_to_metric_families(text) if each.name.startswith("edge_fsdil_state_"))
+        own = ([each for each in family.samples if each.labels["view"] == "left"] for family in families)
         return [{each.labels["state"]: each.value for each in samples} for samples in own]
 
     zeros = dict.fromkeys(["red", "green", "blue", "unknown", "unavailable"], 0)

@@ -50,17 +50,22 @@ def test_a_least_confidence_reaches_every_output_and_follows_its_class(home, cam
         closing(Running(home, camera.url, mqtt=broker.url, name="flap", webhook=receiver.url)) as served,
     ):
         served.wait_until(label="red")
+        state = "edge-fsdil/flap/views/default/state"
         assert served.http.patch("/api/views", json={"least_confidence": {"rde": 1}}).status_code == 400
         rules = {"least_confidence": {"RED": 1}, "device_class": "door", "on_class": "red"}
         served.http.patch("/api/views", json=rules).raise_for_status()
-        heard.wait_until("edge-fsdil/flap/state", state="unknown", reason=BELOW_LEAST)
-        assert set(json.loads(heard.latest["edge-fsdil/flap/state"])["probabilities"]) == {"red", "green", "blue"}
+        heard.wait_until(state, state="unknown", reason=BELOW_LEAST)
+        assert set(json.loads(heard.latest[state])["probabilities"]) == {
+            "red",
+            "green",
+            "blue",
+        }
         wait_for(lambda: BELOW_LEAST in [change["reason"] for change in receiver.taken])
         wait_for(lambda: BELOW_LEAST in [event["reason"] for event in served.get("events")])
 
         served.http.patch("/api/classes?label=red", json={"name": "prey"}).raise_for_status()
         served.wait_until(version=2, reason=BELOW_LEAST)
-        wait_for(lambda: '{"prey": "ON", "green": "OFF"' in heard.entities()["Door"]["value_template"])
+        wait_for(lambda: '{"prey": "ON", "green": "OFF"' in heard.entities()["default door"]["value_template"])
         assert not any(change["label"] == "prey" for change in receiver.taken)
 
     classifier = Classifier(home)

@@ -123,20 +123,20 @@ def expect(claim: str, holds: Callable[[], object], seconds: float = 120) -> Non
 
 
 def check_home_alone(assistant: HomeAssistant, home: Path, broker: str) -> None:
-    state = "sensor.gate_state"
+    state, pause = "sensor.gate_default", "switch.gate_default_pause"
     with MjpegCamera(fps=5) as camera:
         flags = ("--home", home, "--camera", camera.url, "--mqtt", broker, "--name", "gate", "--port", 0, "--hold", 0)
         with running(*COMMAND, "serve", *flags, stdout=subprocess.DEVNULL) as serve:
             expect("a home alone has an enum sensor", lambda: assistant.shows(state, "red", options=CLASSES))
-            expect("and its drift sensor", lambda: assistant.shows("binary_sensor.gate_drift", "off"))
-            expect("and its confidence", lambda: assistant.entities()["sensor.gate_confidence"]["state"].isdecimal())
-            assistant.call("turn_on", "switch.gate_pause")
+            expect("and its drift sensor", lambda: assistant.shows("binary_sensor.gate_default_drift", "off"))
+            expect("and its confidence", lambda: assistant.entities()[state]["attributes"].get("confidence"))
+            assistant.call("turn_on", pause)
             expect(
                 "it pauses",
-                lambda: assistant.shows(state, "unavailable") and assistant.shows("switch.gate_pause", "on"),
+                lambda: assistant.shows(state, "unavailable") and assistant.shows(pause, "on"),
             )
-            assistant.call("turn_off", "switch.gate_pause")
-            expect("and goes on", lambda: assistant.shows(state, "red") and assistant.shows("switch.gate_pause", "off"))
+            assistant.call("turn_off", pause)
+            expect("and goes on", lambda: assistant.shows(state, "red") and assistant.shows(pause, "off"))
             name = "red"
             for new in ("unknown", "None", "unavailable", "007", ODD_NAME):
                 Home(home).update(partial(renamed, old=name, new=new))  # stored classes may have reserved names

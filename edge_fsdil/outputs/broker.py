@@ -49,29 +49,37 @@ class _Connection:
         self.address, self.host_and_port = redact(config.mqtt or ""), broker_address(config)
         self.client = _client(config, client_id, protocol)
         self.connected = threading.Event()
-        self._answered: set[int] = set()
+        self._answered, self._subscriptions = set[int](), set[str]()
         self.client.on_unsubscribe = lambda client, userdata, number, *_: self._answered.add(number)
 
-    def retained(self, patterns: Iterable[str]) -> dict[str, bytes]:
+    def subscribe(self, pattern: str, receive: Callable[[MQTTMessage], Any]) -> None:
+        """On this connection and every later one."""
+        self.client.message_callback_add(pattern, lambda client, userdata, message: receive(message))
+        self._subscriptions.add(pattern)
+        self.client.subscribe(pattern)
+
+    def unsubscribe(self, pattern: str) -> None:
+        self._subscriptions.discard(pattern)
+        self.client.unsubscribe(pattern)
+        self.client.message_callback_remove(pattern)
+
+    def retained(self, patterns: list[str]) -> dict[str, bytes]:
         """What the broker keeps under these patterns, as far as this user may read it."""
         found: dict[str, bytes] = {}
 
-        def keep(client: Client, userdata: Any, message: MQTTMessage) -> None:
+        def keep(message: MQTTMessage) -> None:
             if message.retain and message.payload:
                 found[message.topic] = bytes(message.payload)
 
-        patterns = list(patterns)
         for pattern in patterns:  # one by one, since Mosquitto drops what exceeds 1,000 waiting messages
-            self.client.message_callback_add(pattern, keep)
-            self.client.subscribe(pattern)
+            self.subscribe(pattern, keep)
             self._round_trip()
         seen = None
         while seen != len(found):  # other brokers answer first and send afterwards
             seen = len(found)
             self.wait(lambda: False, _QUIET_SECONDS)
         for pattern in patterns:
-            self.client.unsubscribe(pattern)
-            self.client.message_callback_remove(pattern)
+            self.unsubscribe(pattern)
         return dict(found)
 
     def wait(self, is_done: Callable[[], object], seconds: float) -> bool:
@@ -100,7 +108,6 @@ class Broker(_Connection):
     def __init__(self, config: Config, client_id: str) -> None:
         super().__init__(config, client_id, MQTTProtocolVersion.MQTTv311)
         self.on_connect: list[Callable[[], object]] = []
-        self._subscriptions: set[str] = set()
         self._was_reported = False
         self.client.connect_async(*self.host_and_port, _KEEPALIVE_SECONDS)
         self.client.reconnect_delay_set(1, 8)
@@ -108,30 +115,12 @@ class Broker(_Connection):
         self.client.on_connect, self.client.on_disconnect = self._connected, self._disconnected
         self.client.on_connect_fail = lambda *_: self._report("it cannot be reached, or its certificate is not trusted")
 
-    def start(self) -> None:
-        self.client.loop_start()
-
     def close(self) -> None:
         self._was_reported = True
         for pattern in self._subscriptions.copy():
             self.unsubscribe(pattern)
         self.client.disconnect()
         self.client.loop_stop()
-
-    def subscribe(self, pattern: str, receive: Callable[[MQTTMessage], object]) -> None:
-        """On this connection and every later one."""
-
-        def on_message(client: Client, userdata: Any, message: MQTTMessage) -> None:
-            receive(message)
-
-        self.client.message_callback_add(pattern, on_message)
-        self._subscriptions.add(pattern)
-        self.client.subscribe(pattern)
-
-    def unsubscribe(self, pattern: str) -> None:
-        self._subscriptions.discard(pattern)
-        self.client.unsubscribe(pattern)
-        self.client.message_callback_remove(pattern)
 
     def _connected(self, client: Client, userdata: Any, flags: Any, reason: Any, properties: Any) -> None:
         if reason.is_failure:
@@ -188,7 +177,7 @@ class OneShotClient(_Connection):
         self.client.on_disconnect = None
         self.client.disconnect()
 
-    def retained(self, patterns: Iterable[str]) -> dict[str, bytes]:
+    def retained(self, patterns: list[str]) -> dict[str, bytes]:
         found = super().retained(patterns)
         if self._trouble:
             raise EdgeFsdilError(f"Cannot read from the broker {self.address}: {self._trouble}.", "Try again.")

@@ -32,15 +32,14 @@ log = logging.getLogger(__name__)
 class Device:
     name: str
     discovery_prefix: str
-    is_lone: bool = False  # a lone home's topics and entities name no view
 
     @classmethod
-    def of(cls, config: Config, folder: Path, is_lone: bool = False) -> "Device":
+    def of(cls, config: Config, folder: Path) -> "Device":
         host = socket.gethostname()
         usual_name = host if folder.name == "home" else f"{host}-{folder.name}"
         if set(config.discovery_prefix) & set("#+"):
             raise EdgeFsdilError("discovery_prefix holds a wildcard.", "Use Home Assistant's own, without # or +.")
-        return cls(config.name or usual_name, config.discovery_prefix.strip("/"), is_lone)
+        return cls(config.name or usual_name, config.discovery_prefix.strip("/"))
 
     @property
     def id(self) -> str:
@@ -50,7 +49,7 @@ class Device:
         return f"{ROOT_TOPIC}/{topic_level(self.name)}/{leaf}"
 
     def view_topic(self, view: str, leaf: str) -> str:
-        return self.topic(leaf if self.is_lone else f"views/{topic_level(view)}/{leaf}")
+        return self.topic(f"views/{topic_level(view)}/{leaf}")
 
     def reading_topic(self, reading: str, leaf: str) -> str:
         return self.topic(f"readings/{topic_level(reading)}/{leaf}")
@@ -62,7 +61,7 @@ class Device:
         return f"{self.discovery_prefix}/{kind}/{self.id}/{key}/config"
 
     def retained_patterns(self) -> list[str]:
-        """All that it may have left on the broker, as a site or as a lone home, but for its own availability."""
+        """All that it may have left on the broker, but for its availability. Up to 0.4, a lone home had `state`."""
         leaves = ("state", "views/+/state", "views/+/availability", "classifiers/+/counts", "readings/+/state")
         return [*([self.entity_topic("+", "+")] if self.discovery_prefix else []), *map(self.topic, leaves)]
 
@@ -158,10 +157,9 @@ def retire(device: Device, config: Config, force: bool = False) -> int:
 
 def _is_running(session: OneShotClient, device: Device) -> bool:
     """One whose camera is lost is offline too, but it answers a claim."""
-    availability, claim, heard = device.topic("availability"), device.topic("claim"), set()
+    availability, claim, heard = device.topic("availability"), device.topic("claim"), set[bytes]()
     own = msgspec.json.encode(_Claim(1e18, ""))
-    session.client.message_callback_add(claim, lambda client, userdata, message: heard.add(message.payload))
-    session.client.subscribe(claim)
+    session.subscribe(claim, lambda message: heard.add(bytes(message.payload)))
     session.client.publish(claim, own)
     is_online = session.retained([availability]).get(availability) == b"online"
     return is_online or session.wait(lambda: heard - {own}, 0.5)

@@ -7,10 +7,11 @@ retained message, which says that it is in the fleet, and what it made of the la
 import hashlib
 import logging
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -26,18 +27,16 @@ from edge_fsdil.core.limits import MAX_VERSION_BYTES
 from edge_fsdil.core.names import name_order
 from edge_fsdil.learning.guard import costs_in_words
 from edge_fsdil.outputs.broker import ROOT_TOPIC, Broker, OneShotClient, topic_level
-from edge_fsdil.site.config import LONE_NAME, Config
+from edge_fsdil.site.config import DEFAULT_NAME, Config
 from edge_fsdil.versions.file import encode_version
 from edge_fsdil.versions.store import Home
 from edge_fsdil.versions.version import Version
 
 PART_BYTES = 1_000_000
 _MOST_PARTS = MAX_VERSION_BYTES // PART_BYTES + 1
-# A retained offer arrives again with every connection, and other devices pass its lessons on. Neither may undo a
-# rollback, so a home notes the offers and the lessons that it has had.
-_HEARD, _PUBLISHED, _LESSONS = "fleet-offer.txt", "fleet-published.txt", "fleet-lessons.txt"
-_REFUSED, _OWN = "refused:", "It is its own."
-_MOST_NOTED = 10_000  # in each of these
+_RECORD_FILE, _OLDER_FILES = "fleet.json", ("fleet-offer.txt", "fleet-published.txt", "fleet-lessons.txt")
+_OWN = "It is its own."
+_MOST_NOTED = 10_000  # offers, and lessons
 _MOST_ARRIVING = 16  # offers
 _TOPIC_DIGITS = 16
 _ANSWER_SECONDS = 20.0
@@ -59,6 +58,14 @@ class _Member(msgspec.Struct):
     is_on: bool = True
 
 
+class _Record(msgspec.Struct):
+    """A retained offer arrives with every connection, and others pass its lessons on. Neither may undo a rollback."""
+
+    answers: dict[str, str | None] = {}  # to each offer that the home has had or made
+    lessons: list[int] = []  # that it has had
+    topics: list[str] = []  # of its own offers, which the broker may still keep
+
+
 @dataclass(frozen=True)
 class Published:
     version: int
@@ -68,8 +75,8 @@ class Published:
 
 
 def fleet_of(fleet: str, classifier: str) -> str:
-    """Each classifier of a site has a fleet of its own, which a lone home joins by this name."""
-    return fleet if classifier in (fleet, LONE_NAME) else f"{fleet}/{classifier}"
+    """Each classifier of a site has a fleet of its own, which a site of one classifier joins by this name."""
+    return fleet if classifier in (fleet, DEFAULT_NAME) else f"{fleet}/{classifier}"
 
 
 def publish(config: Config, fleet: str, home: Path, sender: str) -> Published:
@@ -81,14 +88,13 @@ def publish(config: Config, fleet: str, home: Path, sender: str) -> Published:
     topics = [f"{_topic(fleet)}/{digest[:_TOPIC_DIGITS]}/{index}" for index in range(len(pieces))]
     parts = (Part(digest, index, len(pieces), content[at], sender[:200]) for index, at in enumerate(pieces))
     with closing(OneShotClient.connect(config)) as session:
-        with locked(home):
-            earlier = {each for each in _noted(home / _PUBLISHED) if each.startswith(f"{_topic(fleet)}/")} - {*topics}
-            _note(home / _PUBLISHED, [digest, *topics])
-            _note(home / _LESSONS, _lessons_of(version))
+        with _noting(home, version) as record:
+            earlier = {each for each in record.topics if each.startswith(f"{_topic(fleet)}/")} - {*topics}
+            record.answers[digest], record.topics = _OWN, sorted({*record.topics, *topics})
         session.store(zip(topics, map(msgspec.msgpack.encode, parts), strict=True), "the version")
         session.store(((topic, b"") for topic in earlier), "the removal of this device's earlier offer")
-        with locked(home):
-            _note(home / _PUBLISHED, (), without=earlier)
+        with _noting(home, version) as record:
+            record.topics = [topic for topic in record.topics if topic not in earlier]
         members = _answers(session, fleet, digest, sender)
     answers = {each.name: each.answers[digest] for each in members if digest in each.answers}
     refusals = {name: reason for name, reason in answers.items() if reason}
@@ -136,7 +142,7 @@ class Adopter:
             self._broker.unsubscribe(f"{_topic(fleet)}/#")
             self._broker.client.publish(_member_topic(fleet, self._name), b"", qos=1, retain=True)
         for fleet in homes.keys() - before.keys():
-            self._subscribe(fleet)
+            self._broker.subscribe(f"{_topic(fleet)}/#", partial(self._hear, fleet))
             self._tell(fleet)
 
     def close(self) -> None:
@@ -144,8 +150,8 @@ class Adopter:
         self._tell_all()
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def _subscribe(self, fleet: str) -> None:
-        self._broker.subscribe(f"{_topic(fleet)}/#", lambda part: self._worker.submit(self._receive, fleet, part))
+    def _hear(self, fleet: str, message: MQTTMessage) -> None:
+        self._worker.submit(self._receive, fleet, message)
 
     def _tell_all(self) -> None:
         for fleet in self._homes:
@@ -164,9 +170,9 @@ class Adopter:
         except (msgspec.MsgspecError, UnicodeDecodeError):
             log.warning("Ignored a message on the topic of the fleet %r that is not part of a version.", fleet)
             return
-        if part.sha256 in _noted(home / _HEARD):
+        if part.sha256 in (answers := _record(home).answers):
             if part.sha256 not in self._answers.get(fleet, {}):  # since before a restart
-                self._tell(fleet, **{part.sha256: _earlier_answer(home, part.sha256)})
+                self._tell(fleet, **{part.sha256: answers[part.sha256]})
             return
         received = self._parts.setdefault((fleet, part.sha256), {})
         received[part.index] = part
@@ -184,41 +190,20 @@ class Adopter:
 
 def _adopt(fleet: str, home: Path, part: Part, content: bytes) -> str | None:
     """Returns the guard's objection, if it has one."""
-    if hashlib.sha256(content).hexdigest() != (digest := part.sha256):
+    if hashlib.sha256(content).hexdigest() != part.sha256:
         raise EdgeFsdilError("Its checksum does not match.", "Publish it again.")
-    done = None
-    if digest not in _noted(home / _PUBLISHED):
-        with TemporaryDirectory() as folder:
-            (file := Path(folder, "offer")).write_bytes(content)
-            declined = [int(each) for each in _noted(home / _LESSONS) if each.isdecimal()]
-            done = merge_versions(Home(home), [file], declined, part.sender)
-    with locked(home):
-        if done and done.changed:
-            _note(home / _LESSONS, _lessons_of(Home(home).read(done.version)))
-        _note(home / _HEARD, [digest, *[f"{_REFUSED}{digest}"] * bool(done and done.objections)])
-    if done and done.objections:
-        log.warning(
-            "The offer of the fleet %r is stored as version %d, but not active. %s",
-            fleet,
-            done.version,
-            done.objections[0],
-        )
-    elif done and done.changed:
+    with TemporaryDirectory() as folder:
+        (file := Path(folder, "offer")).write_bytes(content)
+        done = merge_versions(Home(home), [file], [each for each in _record(home).lessons if each >= 0], part.sender)
+    objection, offer = next(iter(done.objections), None), f"The offer of the fleet {fleet!r}"
+    with _noting(home, Home(home).read(done.version) if done.changed else None) as record:
+        record.answers[part.sha256] = objection
+    if objection:
+        log.warning("%s is stored as version %d, but not active. %s", offer, done.version, objection)
+    elif done.changed:
         costs = costs_in_words(done.costs) if done.costs else ""
-        log.info(
-            "Added the offer of the fleet %r as version %d. A rollback undoes that. %s", fleet, done.version, costs
-        )
-    return done.objections[0] if done and done.objections else _earlier_answer(home, digest)
-
-
-def _earlier_answer(home: Path, digest: str) -> str | None:
-    if digest in _noted(home / _PUBLISHED):
-        return _OWN
-    return "It refused that offer before." if _REFUSED + digest in _noted(home / _HEARD) else None
-
-
-def _lessons_of(version: Version) -> list[str]:
-    return [str(each) for lesson in version.lessons for each in lesson.ids]
+        log.info("%s is added as version %d. A rollback undoes that. %s", offer, done.version, costs)
+    return objection
 
 
 def _topic(fleet: str) -> str:
@@ -230,13 +215,33 @@ def _member_topic(fleet: str, device: str | None) -> str:
     return f"{ROOT_TOPIC}/{'+' if device is None else topic_level(device)}/fleets/{topic_level(fleet)}"
 
 
-def _noted(path: Path) -> list[str]:
-    try:
+def _record(home: Path) -> _Record:
+    """Up to release 0.4, it was three files of words."""
+    with suppress(OSError, msgspec.MsgspecError, UnicodeDecodeError):
+        return msgspec.json.decode((home / _RECORD_FILE).read_bytes(), type=_Record)
+    heard, published, lessons = (_words(home / name) for name in _OLDER_FILES)
+    answers: dict[str, str | None] = {
+        word.removeprefix("refused:"): "It refused that offer before." if ":" in word else None for word in heard
+    }
+    answers |= {word: _OWN for word in published if "/" not in word}
+    topics = [word for word in published if "/" in word]
+    return _Record(answers, [int(word) for word in lessons if word.isdecimal()], topics)
+
+
+def _words(path: Path) -> list[str]:
+    with suppress(OSError):
         return path.read_text(errors="replace").split()
-    except OSError:
-        return []
+    return []
 
 
-def _note(path: Path, words: Iterable[str], without: Collection[str] = ()) -> None:
-    kept = [word for word in dict.fromkeys([*_noted(path), *words]) if word not in without]
-    write_atomically(path, "\n".join(kept[-_MOST_NOTED:]).encode())
+@contextmanager
+def _noting(home: Path, version: Version | None) -> Iterator[_Record]:
+    """The record, to be changed. The home has now had the lessons of `version`."""
+    with locked(home):
+        yield (record := _record(home))
+        had = [int(each) for lesson in version.lessons for each in lesson.ids] if version else []
+        record.lessons = list(dict.fromkeys(record.lessons + had))[-_MOST_NOTED:]
+        record.answers = dict(list(record.answers.items())[-_MOST_NOTED:])
+        write_atomically(home / _RECORD_FILE, msgspec.json.encode(record))
+        for name in _OLDER_FILES:
+            (home / name).unlink(missing_ok=True)

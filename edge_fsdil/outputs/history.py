@@ -7,20 +7,16 @@ import re
 import sqlite3
 import struct
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.core.names import name_order
 from edge_fsdil.outputs.spreadsheet import as_csv, local_time
-from edge_fsdil.outputs.totals import Kind, StateTotal, Step, Stretches, add_up, whole_periods
+from edge_fsdil.outputs.totals import Calendar, StateTotal, Step, Stretch, add_up, state_name
 
 VIEWS = ""  # the scope of views' names; that of a class's name is its classifier
 HEARTBEAT_SECONDS = 30  # how often the recorder syncs that it is alive; more often would wear out an SD card
@@ -53,12 +49,18 @@ _MIGRATIONS = [  # each leads to the next format
     """,
     "ALTER TABLE events ADD reason TEXT;",
 ]
-_NAME = "(SELECT name FROM names WHERE names.id = {})"
-_STATE = f"coalesce({_NAME.format('label')}, CASE WHEN available THEN 'unknown' ELSE 'unavailable' END)"
-
-_IDS = 1 << 26  # more names than a history will hold, so that one number can stand for a view and a state
+# A state that has not ended is known to have lasted up to `:end`.
+_WHEN_AND_WHAT = """
+    id, time, coalesce(until, max(time, :end)), pauses, (SELECT name FROM names WHERE names.id = view),
+    (SELECT name FROM names WHERE names.id = label), available
+"""
+_DETAILS = "camera, classifier, confidence, version, until IS NULL AND :is_live, reason"
+# A view's first row is no change, and nor is one that repeats the state before it for another reason.
+_IS_CHANGE = """(
+    SELECT label IS NOT events.label OR available != events.available FROM events AS earlier
+    WHERE view = events.view AND id < events.id ORDER BY id DESC LIMIT 1
+) IS 1"""
 _PAGE_ROWS = 5_000  # a reader holds up the recorder only while it fetches one page
-_OVERLAPPING = "(until IS NULL AND :end >= :since OR until > :since) AND time <= :until"
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
@@ -82,8 +84,7 @@ class Change:
 
     def stretches(self, since: float = 0, until: float = float("inf")) -> list[tuple[float, float]]:
         """From when to when it was seen, within those bounds."""
-        edges = [self.time, *chain(*self.pauses), self.until]
-        clipped = ((max(start, since), min(end, until)) for start, end in zip(edges[::2], edges[1::2], strict=True))
+        clipped = ((max(start, since), min(end, until)) for start, end in _between(self.time, self.until, self.pauses))
         return [(start, end) for start, end in clipped if start <= end]
 
     @property
@@ -104,16 +105,14 @@ class History:
         """Oldest first, beginning with the states that were in force at `since`. A limit keeps the newest."""
         if limit is None:
             return list(self.stream(since, until, view))
-        return [event for _, event in reversed(self._fetch(f"ORDER BY id DESC LIMIT {limit:d}", since, until, view))]
+        newest = self._rows(f"{_WHEN_AND_WHAT}, {_DETAILS}", since, until, view, f"ORDER BY id DESC LIMIT {limit:d}")
+        return [_change(row) for row in reversed(newest)]
 
     def stream(
         self, since: float | None = None, until: float | None = None, view: str | None = None
     ) -> Iterator[Change]:
         """The same events, without holding them all in memory."""
-        last = 0
-        while page := self._fetch(f"AND id > {last} ORDER BY id LIMIT {_PAGE_ROWS}", since, until, view):
-            yield from (event for _, event in page)
-            last = page[-1][0]
+        return map(_change, self._pages(_DETAILS, since, until, view))
 
     def totals(
         self,
@@ -125,8 +124,9 @@ class History:
     ) -> list[StateTotal]:
         """Hours and days are whole ones, of the `zone` or else of this device."""
         since, until = since or 0, float("inf") if until is None else until
-        since, until = whole_periods(since, until, step, zone) if step else (since, until)
-        return add_up(*self._stretches(since, until, view), since, until, step, zone)
+        calendar = Calendar(step, zone) if step else None
+        since, until = (since, until) if calendar is None else calendar.widened(since, until)
+        return add_up(self._stretches(since, until, view), since, until, calendar)
 
     def durations(
         self, since: float | None = None, until: float | None = None, view: str | None = None
@@ -158,18 +158,16 @@ class History:
     def views(self) -> list[str]:
         """Also those that were removed."""
         query = "SELECT name FROM names WHERE scope = '' AND EXISTS (SELECT 1 FROM events WHERE view = names.id)"
-        return [name for (name,) in self._select(query, None, None, None)[0]]
+        return [name for (name,) in self._select(query)]
 
     def beginning(self, since: float, until: float) -> float:
         """When the first state within those bounds began, or else `since`."""
-        rows = self._select("SELECT coalesce(min(time), :since) FROM events WHERE {}", since, until, None)[0]
+        rows = self._rows("coalesce(min(time), :since)", since, until, None)
         return max(rows[0][0], since) if rows else since
 
     def owed(self, receiver: str) -> list[tuple[str, bytes]]:
         """The id and the body of each change that a webhook has yet to get, oldest first."""
-        with self._reading() as database:
-            query = "SELECT change, body FROM outbox WHERE receiver = ? ORDER BY rowid"
-            return database.execute(query, (receiver,)).fetchall() if database else []
+        return self._select("SELECT change, body FROM outbox WHERE receiver = :key ORDER BY rowid", key=receiver)
 
     def connect(self) -> sqlite3.Connection:
         """For reading and writing, since a reader may be the one to finish what a power cut interrupted."""
@@ -199,76 +197,37 @@ class History:
         if found > len(_MIGRATIONS):
             raise EdgeFsdilError(f"{self.path} was written by a newer release.", "Upgrade edge-fsdil.")
 
-    def _stretches(self, since: float | None, until: float, view: str | None) -> tuple[list[Kind], Stretches]:
-        """Only numbers are fetched, which is several times quicker than `stream`.
+    def _stretches(self, since: float, until: float, view: str | None) -> Iterator[Stretch]:
+        """Several times quicker than `stream`, which makes a `Change` of every row."""
+        for _, start, end, pauses, name, label, available, is_change in self._pages(_IS_CHANGE, since, until, view):
+            for left, right in _between(start, end, json.loads(pauses)) if pauses else [(start, end)]:
+                yield (name, label, available), left, right, is_change and left == start
 
-        A view's first row is no change, and nor is one that repeats the state before it for another reason.
-        """
-        query = f"""
-            SELECT view * {_IDS} + coalesce(label + 1, available), time, coalesce(until, max(time, :end)), (
-                SELECT label IS NOT events.label OR available != events.available FROM events AS earlier
-                WHERE view = events.view AND id < events.id ORDER BY id DESC LIMIT 1
-            ) IS 1, id, pauses FROM events WHERE {{}}
-        """
-        parts, last = [np.empty((0, 4))], 0
-        while page := self._select(f"{query} AND id > {last} ORDER BY id LIMIT {_PAGE_ROWS}", since, until, view)[0]:
-            rows, last = [row[:4] for row in page if not row[5]], page[-1][4]
-            for code, start, end, is_change, _, pauses in (row for row in page if row[5]):
-                edges = [start, *chain(*json.loads(pauses)), end]
-                rows += [(code, *edges[at : at + 2], is_change and not at) for at in range(0, len(edges), 2)]
-            parts.append(np.array(rows, float))
-        codes, times, ends, are_changes = np.concatenate(parts).T
-        names = dict(self._select("SELECT id, name FROM names", None, None, None)[0])
+    def _pages(self, columns: str, since: float | None, until: float | None, view: str | None) -> Iterator[Any]:
+        last, columns = 0, f"{_WHEN_AND_WHAT}, {columns}"
+        while page := self._rows(columns, since, until, view, f"AND id > {last} ORDER BY id LIMIT {_PAGE_ROWS}"):
+            yield from page
+            last = page[-1][0]
 
-        def kind_of(code: float) -> Kind:
-            view, state = divmod(int(code), _IDS)
-            label = names[state - 1] if state > 1 else None
-            return Kind(names[view], label or ("unknown" if state else "unavailable"), label, state > 0)
+    def _rows(
+        self, columns: str, since: float | None, until: float | None, view: str | None, rest: str = ""
+    ) -> list[Any]:
+        """Of the states that overlap those bounds."""
+        own = "" if view is None else "view = (SELECT id FROM names WHERE scope = '' AND name = :view) AND"
+        overlaps = "(until IS NULL AND :end >= :since OR until > :since) AND time <= :until"
+        query = f"SELECT {columns} FROM events WHERE {own} {overlaps} {rest}"
+        return self._select(query, since=since or 0, until=float("inf") if until is None else until, view=view)
 
-        codes, places = np.unique(codes, return_inverse=True)
-        kinds = sorted(map(kind_of, codes), key=lambda kind: (name_order(kind.view), name_order(kind.state)))
-        ranks = {kind: rank for rank, kind in enumerate(kinds)}
-        own = np.array([ranks[kind_of(code)] for code in codes], int)[places]
-        return kinds, Stretches(own, times, ends, are_changes > 0)
-
-    def _fetch(
-        self, order: str, since: float | None, until: float | None, view: str | None
-    ) -> list[tuple[int, Change]]:
-        query = f"""
-            SELECT id, time, until, pauses, available, {_NAME.format("view")}, camera, classifier, {_STATE},
-            {_NAME.format("label")}, confidence, version, reason FROM events WHERE {{}} {order}
-        """
-        rows, end, is_live = self._select(query, since, until, view)
-        found = []
-        for number, start, stop, pauses, available, name, camera, classifier, state, label, *answer in rows:
-            times, names = (start, max(start, end) if stop is None else stop), (name, camera, classifier, state, label)
-            more = is_live and stop is None, tuple(map(tuple, json.loads(pauses))) if pauses else ()
-            found.append((number, Change(*times, *names, bool(available), answer[0], answer[1], *more, answer[2])))
-        return found
-
-    def _select(
-        self, query: str, since: float | None, until: float | None, view: str | None
-    ) -> tuple[list[Any], float, bool]:
-        """The rows; the time up to which unfinished states are known to have lasted; and whether they still do."""
-        with self._reading() as database:
-            if database is None:
-                return [], 0, False
-            alive, now = self.last_alive(database), time.time()
-            is_live = 0 <= now - alive < 2 * HEARTBEAT_SECONDS and self._is_being_recorded()
-            end = now if is_live else alive
-            bounds = {"since": since or 0, "until": float("inf") if until is None else until, "end": end, "view": view}
-            own = "" if view is None else "view = (SELECT id FROM names WHERE scope = '' AND name = :view) AND "
-            return database.execute(query.format(own + _OVERLAPPING), bounds).fetchall(), end, is_live
-
-    @contextmanager
-    def _reading(self) -> Iterator[sqlite3.Connection | None]:
+    def _select(self, query: str, **values: object) -> list[Any]:
         try:
             if not self.path.exists():
-                yield None
-                return
+                return []
             with closing(self.connect()) as database:
                 self.upgrade(database)
-                yield database
+                alive, now = self.last_alive(database), time.time()
+                is_live = 0 <= now - alive < 2 * HEARTBEAT_SECONDS and self._is_being_recorded()
+                values |= {"end": now if is_live else alive, "is_live": is_live}
+                return database.execute(query, values).fetchall()
         except (sqlite3.Error, OSError) as error:
             cause = f"Cannot read the history in {self.path}: {summarize(error)}."
             raise EdgeFsdilError(cause, self._cure_for(error)) from error
@@ -289,6 +248,22 @@ class History:
             except BlockingIOError:
                 return True
         return False
+
+
+def _change(row: Sequence[Any]) -> Change:
+    _, start, end, pauses, view, label, available, camera, classifier, confidence, version, ongoing, reason = row
+    state, pauses = state_name(label, available), tuple(map(tuple, json.loads(pauses))) if pauses else ()
+    available, ongoing = bool(available), bool(ongoing)
+    return Change(
+        start, end, view, camera, classifier, state, label, available, confidence, version, ongoing, pauses, reason
+    )
+
+
+def _between(start: float, end: float, pauses: Sequence[Sequence[float]]) -> Iterator[tuple[float, float]]:
+    for left, back in pauses:
+        yield start, left
+        start = back
+    yield start, end
 
 
 def is_damage(error: BaseException) -> bool:

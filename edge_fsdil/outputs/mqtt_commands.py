@@ -21,7 +21,7 @@ from edge_fsdil.outputs.device import Device
 from edge_fsdil.teaching.commands import ViewCommands
 from edge_fsdil.watching.states import Row, StateTable
 
-_OF_VIEWS, _OF_READINGS = ("look", "pause", "correct"), ("look", "set")
+_COMMANDS = ("views/+/look", "views/+/pause", "views/+/correct", "readings/+/look", "readings/+/set")
 _TEACHING = ("correct", "set")
 _SWITCH = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
 _MOST_BYTES = 4 * MAX_NAME_LENGTH
@@ -45,8 +45,7 @@ class CommandListener:
         self._broker, self._device, self._table = broker, device, table
         self._commands, self._meters, self._has_name = commands, meters, has_name
         self._waiting, self._is_closing = queue.Queue[MQTTMessage | None](2 * MAX_VIEWS), False
-        places = {"": _OF_VIEWS, "views/+/": _OF_VIEWS, "readings/+/": _OF_READINGS}
-        for pattern in (place + verb for place, verbs in places.items() for verb in verbs):
+        for pattern in _COMMANDS:
             broker.subscribe(device.topic(pattern), self._hear)
         self._thread = threading.Thread(target=self._run, name="commands", daemon=True)
         self._thread.start()
@@ -82,14 +81,17 @@ class CommandListener:
 
     def _obey(self, topic: str, text: str) -> None:
         self._table.follow()
-        setup, (*place, verb) = self._table.setup, topic.split("/")[2:]
+        setup, (kind, level, verb) = self._table.setup, topic.split("/")[2:]
         if verb in _TEACHING and not setup.config.mqtt_teach:
             raise EdgeFsdilError("Commands that teach are off.", "Allow them with the setting `mqtt_teach = true`.")
-        if place and place[0] == "readings":
-            reading, meter = self._meters.choose(_named(place[1], setup.readings))
-            self._meters.set(reading, number_of(text, meter)) if verb == "set" else self._look(topic, meter.views)
+        if kind == "readings":
+            reading, meter = self._meters.choose(_named(level, setup.readings))
+            if verb == "set":
+                self._meters.set(reading, number_of(text, meter))
+            else:
+                self._look(topic, meter.views)
             return
-        view = setup.view(_named(place[1], setup.views) if place else None).name
+        view = setup.view(_named(level, setup.views)).name
         if verb == "look":
             self._look(topic, [view])
         elif verb == "correct":

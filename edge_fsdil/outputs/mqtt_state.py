@@ -4,14 +4,14 @@ import json
 import threading
 import time
 from collections import Counter, deque
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from paho.mqtt.client import MQTTMessage
 
 from edge_fsdil.meters.meters import Meters, MeterState
 from edge_fsdil.outputs.broker import Broker
 from edge_fsdil.outputs.device import Device, NameClaim
-from edge_fsdil.outputs.entities import Entities, classifier_entities, reading_entities, view_controls, view_entities
+from edge_fsdil.outputs.entities import discovery
 from edge_fsdil.site.config import Setup
 from edge_fsdil.teaching.commands import ViewCommands
 from edge_fsdil.watching.states import Row, StateTable, ViewState
@@ -20,7 +20,6 @@ _REFRESH_SECONDS = 60
 _SETTLE_SECONDS = 1.0  # for Home Assistant to take in a list of options, before a state from it arrives
 _COUNT_SECONDS = 3.0  # counts wait this long at most for a pause in the changes, so that a start shows no 1, 2, 3, …
 _MOST_WAITING = 2_000
-_MOST_CONTROLLED = 100  # views; with more, their buttons and switches would overflow Mosquitto's usual queue
 
 Classes = dict[str, list[str]]  # by classifier
 
@@ -109,7 +108,6 @@ class StatePublisher:
             latest, changes = {view: row.state for view, row in table.rows.items()}, list(self._changes)
             classes = {name: table.classes(name) for name in table.versions}
             setup, readings = table.setup, self._meters.announced
-            self._device = replace(self._device, is_lone=setup.is_lone)
             self._changes.clear()
         if not self._may_send():
             return
@@ -125,11 +123,10 @@ class StatePublisher:
         for view, state in latest.items():
             if is_refresh or view not in self._told or self._told[view].essence != state.essence:
                 self._send_state(state)
-        if not self._device.is_lone:
-            if not changes or now - self._counted_at > _COUNT_SECONDS:
-                self._counted_at = now
-                self._send_counts(latest, classes)
-            self._send(self._availability, b"online", again=is_refresh)
+        if not changes or now - self._counted_at > _COUNT_SECONDS:
+            self._counted_at = now
+            self._send_counts(latest, classes)
+        self._send(self._availability, b"online", again=is_refresh)
 
     def _describe(self, setup: Setup, latest: dict[str, ViewState], classes: Classes) -> None:
         """A view's options include the state that Home Assistant still shows, since it fails on any other."""
@@ -139,24 +136,14 @@ class StatePublisher:
             options[view] = tuple(dict.fromkeys((*classes.get(state.classifier, ()), *filter(None, labels))))
         if (setup, options, classes) == self._described:
             return
-        entities: Entities = {}
-        may_teach = bool(self._commands and setup.config.mqtt_teach)
-        others, now = {self._availability}, time.monotonic()
+        entities, now = discovery(device, setup, classes, options, self._commands is not None), time.monotonic()
         self._held_until = {key: until for key, until in self._held_until.items() if until > now}
         for view, own in options.items():
-            entities |= view_entities(device, setup.views[view], own, classes[latest[view].classifier])
-            if self._commands and len(options) <= _MOST_CONTROLLED:
-                entities |= view_controls(device, setup.views[view], own, may_teach)
-            others |= {device.view_topic(view, "state"), device.view_topic(view, "availability")}
             for label in set(own) - set(self._options.get(view, own)) if entities else ():
                 self._held_until[view, label] = now + _SETTLE_SECONDS
-        for name in () if device.is_lone else classes:
-            entities |= classifier_entities(device, name, classes[name])
-            others.add(device.counts_topic(name))
-        for name, meter in setup.readings.items():
-            is_asked = any(setup.views[view].look == "asked" for view in meter.views)
-            entities |= reading_entities(device, name, meter, is_asked, may_teach)
-            others.add(device.reading_topic(name, "state"))
+        others = {self._availability, *map(device.counts_topic, classes)}
+        others |= {device.view_topic(view, leaf) for view in latest for leaf in ("state", "availability")}
+        others |= {device.reading_topic(name, "state") for name in setup.readings}
         for topic in [topic for topic in self._on_broker if topic not in entities and topic not in others]:
             del self._on_broker[topic]
             self._broker.client.publish(topic, retain=True)
@@ -175,10 +162,10 @@ class StatePublisher:
             return
         self._told[view] = state
         if not state.available:
-            self._send(device.view_topic(view, "availability"), b"offline", again=device.is_lone)
+            self._send(device.view_topic(view, "availability"), b"offline")
         self._send(device.view_topic(view, "state"), json.dumps(asdict(state)).encode(), again=True)
         if state.available:
-            self._send(device.view_topic(view, "availability"), b"online", again=device.is_lone)
+            self._send(device.view_topic(view, "availability"), b"online")
 
     def _send_pictures(self, setup: Setup) -> None:
         """Never retained, since a broker writes that to its disk."""

@@ -42,10 +42,10 @@ log = logging.getLogger(__name__)
 class Recorder:
     """Writes from a thread of its own, so no call waits for the disk. `days` and `megabytes` may change at any time."""
 
-    def __init__(self, events: History, days: float, megabytes: float) -> None:
-        self.days, self.megabytes, self._events = days, megabytes, events
+    def __init__(self, history: History, days: float, megabytes: float) -> None:
+        self.days, self.megabytes, self.history = days, megabytes, history
         self.written = threading.Event()  # set once all that waits now is on the disk, or cannot be
-        self._only_writer = FileLock(events.lock_path, timeout=0.2, mode=0o600, thread_local=False)
+        self._only_writer = FileLock(history.lock_path, timeout=0.2, mode=0o600, thread_local=False)
         self.lock, self._news, self._closing = threading.RLock(), threading.Event(), threading.Event()
         self._current: dict[str, Change] = {}
         self._marks: dict[str, dict[str, str]] = {}
@@ -142,13 +142,13 @@ class Recorder:
     def _pulse(self, heartbeat: float, now: float) -> None:
         if self._has_begun and self._current:
             with suppress(OSError):
-                self._events.pulse_path.touch(0o600)
-                with self._events.pulse_path.open("r+b") as file:  # in place, so that no crash finds it empty
+                self.history.pulse_path.touch(0o600)
+                with self.history.pulse_path.open("r+b") as file:  # in place, so that no crash finds it empty
                     file.write(PULSE.pack(heartbeat, now))
 
     def _try_writing(self, batch: list[Step], now: float) -> bool:
         """False if the batch has to be tried again."""
-        exists = self._events.path.exists()
+        exists = self.history.path.exists()
         try:
             if self._has_begun and not exists:  # deleting the file clears the history
                 self._has_begun = False
@@ -175,20 +175,20 @@ class Recorder:
 
     def _fail(self, cause: str) -> None:
         if not self._is_failing:
-            log.warning("Cannot write the history to %s: %s. Trying again.", self._events.path, cause)
+            log.warning("Cannot write the history to %s: %s. Trying again.", self.history.path, cause)
         self._is_failing = True
 
     def _write(self, batch: list[Step], now: float) -> None:
         if not self._only_writer.is_locked:
             self._only_writer.acquire()
-        self._events.path.touch(0o600)  # SQLite gives its journal the same permissions
-        with closing(self._events.connect()) as database:
+        self.history.path.touch(0o600)  # SQLite gives its journal the same permissions
+        with closing(self.history.connect()) as database:
             if not self._has_begun and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("its check failed")
-            self._events.upgrade(database)
+            self.history.upgrade(database)
             self._has_begun, steady, days = True, time.monotonic(), self.days
             with database:
-                alive = self._events.last_alive(database), steady - self._counted
+                alive = self.history.last_alive(database), steady - self._counted
                 database.execute("UPDATE heartbeat SET time = ?, uptime = uptime + ?", alive)
                 for step, arguments in batch:
                     step(database, *arguments)
@@ -196,8 +196,8 @@ class Recorder:
                 self._prune(database, now, days)
             self._counted, is_needed = steady, days or database.execute("SELECT 1 FROM outbox").fetchone()
         if not is_needed:
-            self._events.path.unlink()
-            self._events.pulse_path.unlink(missing_ok=True)
+            self.history.path.unlink()
+            self.history.pulse_path.unlink(missing_ok=True)
             self._has_begun = False
 
     def _prune(self, database: sqlite3.Connection, now: float, days: float) -> None:
@@ -212,9 +212,9 @@ class Recorder:
 
     def _set_aside(self) -> bool:
         suffixes = itertools.chain([".damaged"], (f".damaged-{number}" for number in itertools.count(2)))
-        damaged = next(path for path in map(self._events.path.with_suffix, suffixes) if not os.path.lexists(path))
+        damaged = next(path for path in map(self.history.path.with_suffix, suffixes) if not os.path.lexists(path))
         with suppress(OSError):
-            self._events.path.replace(damaged)
+            self.history.path.replace(damaged)
             log.warning("The history was damaged. It is kept as %s, and a new one begins.", damaged)
             return True
         return False

@@ -10,11 +10,9 @@ from contextlib import closing
 from typing import Any
 
 import httpx
-from tenacity import Retrying, retry_if_result, sleep_using_event, stop_when_event_set, wait_exponential
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.release import release
-from edge_fsdil.outputs.history import History
 from edge_fsdil.outputs.recorder import Recorder
 
 MOST_WAITING = 20_000
@@ -29,7 +27,7 @@ log = logging.getLogger(__name__)
 class Webhook:
     """One address with a thread and a queue of its own, so that a slow one holds up neither the loop nor another."""
 
-    def __init__(self, address: httpx.URL, events: History, recorder: Recorder) -> None:
+    def __init__(self, address: httpx.URL, recorder: Recorder) -> None:
         self.name = f"{address.scheme}://{address.netloc.decode()}"  # the path is the secret of most webhooks
         self.dropped = 0
         self.key = hashlib.sha256(str(address).encode()).hexdigest()[:16]
@@ -44,13 +42,12 @@ class Webhook:
             ) from None
         self._waiting: deque[tuple[str, bytes, threading.Event | None]] = deque(maxlen=MOST_WAITING)
         try:
-            self._waiting += [(*owed, None) for owed in events.owed(self.key)]
+            self._waiting += [(*owed, None) for owed in recorder.history.owed(self.key)]
         except EdgeFsdilError as error:
             log.warning("%s Changes that waited for %s at the last stop are not sent now.", error.cause, self.name)
         self._news, self._closing = threading.Event(), threading.Event()
         self._trouble: str | None = None
         self._is_overflowing = self._is_sending = False
-        self._crashes = 0  # of the receiver, on the change that is being sent
         self._thread = threading.Thread(target=self._run, name="webhook", daemon=True)
         self._thread.start()
 
@@ -99,38 +96,34 @@ class Webhook:
 
     def _deliver(self, body: bytes) -> bool:
         """False if it is left for the next start."""
-        self._crashes = 0
-        is_owed = Retrying(
-            retry=retry_if_result(bool),
-            wait=wait_exponential(_FIRST_WAIT, _LONGEST_WAIT),
-            sleep=sleep_using_event(self._closing),
-            stop=stop_when_event_set(self._closing),
-            retry_error_callback=lambda _: True,
-        )(self._post, body)
-        if is_owed:
-            self._waiting.clear()  # to keep their order
-        return not is_owed
+        crashes, pause = 0, _FIRST_WAIT
+        while True:
+            if status := self._post(body):
+                crashes += status not in _RECEIVER_IS_DOWN
+                if status not in _RECEIVER_IS_DOWN and (status < 500 or crashes == _TRIES_AFTER_A_CRASH):
+                    break
+                self._report(f"it answers {status}. Trying again")
+            if self._closing.is_set():
+                self._waiting.clear()  # to keep their order
+                return False
+            self._closing.wait(pause)
+            pause = min(2 * pause, _LONGEST_WAIT)
+        is_taken = httpx.codes.is_success(status)
+        self.dropped += not is_taken
+        self._report(None if is_taken else f"it answers {status}. Such changes are dropped; check the address")
+        return True
 
     async def _status(self, body: bytes) -> int:
         async with self._client.stream("POST", self._address, content=body) as answer:  # its body is never read
             return answer.status_code
 
-    def _post(self, body: bytes) -> bool:
-        """Whether to try again."""
+    def _post(self, body: bytes) -> int | None:
         try:
-            status = self._loop.run_until_complete(asyncio.wait_for(self._status(body), _ANSWER_SECONDS))
+            return self._loop.run_until_complete(asyncio.wait_for(self._status(body), _ANSWER_SECONDS))
         except (httpx.HTTPError, OSError, UnicodeError, asyncio.TimeoutError) as error:
             cause = f"no connection ({summarize(error)})" if isinstance(error, httpx.ConnectError) else "no answer"
             self._report(f"{cause}. Trying again for as long as it takes")
-            return True
-        self._crashes += status not in _RECEIVER_IS_DOWN
-        if status in _RECEIVER_IS_DOWN or (status >= 500 and self._crashes < _TRIES_AFTER_A_CRASH):
-            self._report(f"it answers {status}. Trying again")
-            return True
-        is_taken = httpx.codes.is_success(status)
-        self.dropped += not is_taken
-        self._report(None if is_taken else f"it answers {status}. Such changes are dropped; check the address")
-        return False
+            return None
 
     def _report(self, trouble: str | None) -> None:
         if trouble and trouble != self._trouble:

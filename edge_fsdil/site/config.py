@@ -1,7 +1,7 @@
 """A site's file, and what it says at one moment: settings, cameras and views.
 
-The file is site.toml, or the config.toml of a lone home. That is a site whose file names no view: its one view comes
-from the settings `camera` and `roi`, and its classifier lives in the site's own folder.
+The file is site.toml, or a config.toml. One that names no view is flat: the settings `camera`, `roi` and the like
+then stand for a camera and a view named `default`, whose classifier lives in the site's own folder.
 Flags override EDGE_FSDIL_* variables, and those the file.
 """
 
@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -25,21 +25,17 @@ from edge_fsdil.core.names import clean_name, find_name, name_key, quoted
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, expanded
 from edge_fsdil.pictures.crops import Crop, Cut, fine_jpeg
 from edge_fsdil.pictures.frame import TORN, WAY_OUT, Frame
-from edge_fsdil.pictures.region import Area, Region, parse_area, within
-from edge_fsdil.site.rules import VIEW_RULES, Meter, ViewRules
+from edge_fsdil.pictures.region import Area, parse_area, within
+from edge_fsdil.site import rules
+from edge_fsdil.site.rules import VIEW_RULES, Meter, Rate, Rotation, Seconds, Text, Threshold, Timeout, ViewRules
 from edge_fsdil.site.stored_scene import StoredScene, landmarks_file
+from edge_fsdil.site.toml_text import SINGLE_TABLE, TABLES
 from edge_fsdil.versions.store import Home
 
-Seconds = Annotated[float, Meta(ge=0, le=86_400)]
-Timeout = Annotated[float, Meta(gt=0, le=86_400)]
-Rate = Annotated[float, Meta(gt=0, le=1_000)]
-Threshold = Annotated[float, Meta(gt=0)]
-Rotation = Literal[0, 90, 180, 270]
-Text = str | int  # people leave the quotes off a password of digits
-
-LONE_NAME = "default"  # of a lone home's camera, view and classifier
-# A lone home's settings, and the table and key that each becomes.
-LONE_KEYS = {
+DEFAULT_NAME = "default"  # of a flat file's camera and view, and of the classifier in the site's own folder
+LONE_NAME = DEFAULT_NAME  # HANDOVER
+# A flat file's settings, and the table and key that each stands for.
+FLAT_KEYS = {
     "camera": ("cameras", "source"),
     "camera_user": ("cameras", "user"),
     "camera_password": ("cameras", "password"),
@@ -47,7 +43,6 @@ LONE_KEYS = {
     "roi": ("views", "region"),
     **{key: ("views", key) for key in VIEW_RULES},
 }
-_SITE_REUSE_SECONDS = 30.0
 _DETAIL_SIZE = 640
 
 
@@ -60,14 +55,14 @@ class Config(ViewRules, frozen=True):
     camera_rate: Rate | None = None
     rotation: Rotation = 0
     fps: Rate | None = None
-    roi: str | list[float] | None = None
+    roi: str | list[Any] | None = None
     engine: Literal["auto", "tensorrt", "openvino", "onnxruntime", "torch"] = "auto"
     precision: Literal["auto", "fp32", "fp16", "bf16", "int8"] = "auto"
     device_config: str | None = None
     camera_warmup: Seconds = 2.0
     camera_timeout: Timeout = 3.0
     hold: Seconds | None = None  # None: as in states.py
-    skip_unchanged: Seconds | None = None  # None: never for a lone home, 30 seconds in a site
+    skip_unchanged: Seconds = 30.0  # for which an unchanged view keeps its answer
     unknown_threshold: Threshold = 1.0
     drift_after: Seconds = 300.0
     host: str = "127.0.0.1"
@@ -90,7 +85,10 @@ class Config(ViewRules, frozen=True):
     history_mb: Annotated[float, Meta(ge=1, le=100_000)] = 50.0
 
     def __post_init__(self) -> None:
-        _ = self.roi and Region.parse(self.roi), _parse_size(self.camera_size), self.framers()
+        if self.roi:
+            parse_area(self.roi)
+        _parse_size(self.camera_size)
+        self.framers()
 
     def framers(self) -> list[str]:
         """The sites that may show the page in a frame."""
@@ -112,30 +110,8 @@ class Config(ViewRules, frozen=True):
         return list(dict.fromkeys(addresses))
 
 
-class _CameraTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What is left out comes from the settings."""
-
-    source: Text
-    user: Text | None = None
-    password: Text | None = None
-    token: Text | None = None
-    fps: Rate | None = None
-    size: str | list[int] | None = None
-    rate: Rate | None = None
-    rotation: Rotation | None = None
-    warmup: Seconds | None = None
-    timeout: Timeout | None = None
-
-
-class _ViewTable(ViewRules, frozen=True):
-    camera: Text
-    classifier: Text
-    region: Any = None
-    hold: Seconds | None = None
-    unknown_threshold: Threshold | None = None
-
-
-Table = TypeVar("Table", _CameraTable, _ViewTable, Meter)
+Table = TypeVar("Table", bound=msgspec.Struct)
+Tables = dict[str, dict[str, Any]]  # by name, as they are written
 
 
 class UnknownNameError(EdgeFsdilError):
@@ -191,7 +167,7 @@ class Setup:
     config: Config
     cameras: dict[str, CameraSettings]
     views: dict[str, View]
-    is_lone: bool
+    is_flat: bool  # the file names no view
     readings: dict[str, Meter]
     home_assistant: HomeAssistant
 
@@ -200,11 +176,8 @@ class Setup:
         """By classifier."""
         return {view.classifier: view.home for view in self.views.values()}
 
-    @property
-    def longest_reuse(self) -> float:
-        """The seconds for which an unchanged view keeps its answer."""
-        usual = 0 if self.is_lone else _SITE_REUSE_SECONDS
-        return usual if self.config.skip_unchanged is None else self.config.skip_unchanged
+    is_lone = property(lambda self: self.is_flat)  # HANDOVER
+    longest_reuse = property(lambda self: self.config.skip_unchanged)  # HANDOVER
 
     def views_of(self, camera: str) -> list[View]:
         return [view for view in self.views.values() if view.camera == camera]
@@ -244,66 +217,83 @@ def read_config(folder: Path, **flags: Any) -> Config:
 
 
 def read_setup(folder: Path, flags: dict[str, Any], needs_view: bool = False) -> Setup:
-    """With `needs_view`, a folder that has neither views nor a classifier yet is taken for a lone home."""
-    has_classifier, file = Home(folder).exists(), folder / SITE_FILE
-    stored = read_toml(file)
-    if not stored.get("views") and (folder / CONFIG_FILE).exists() and (has_classifier or not file.exists()):
-        stored = read_toml(file := folder / CONFIG_FILE)
-    return parse_setup(stored, file, flags, has_classifier or needs_view)
+    """With `needs_view`, the file is taken for a flat one even though the folder has no classifier yet."""
+    has_classifier, file, older = Home(folder).exists(), folder / SITE_FILE, folder / CONFIG_FILE
+    stored, needs_view = read_toml(file), needs_view or has_classifier
+    is_older = has_classifier and older.exists() if file.exists() else needs_view or older.exists()
+    if is_older and not stored.get("views"):
+        file, stored = older, read_toml(older)
+    return parse_setup(stored, file, flags, needs_view)
 
 
 def parse_setup(stored: dict[str, Any], file: Path, flags: dict[str, Any], needs_view: bool) -> Setup:
-    camera_tables = _tables(stored.pop("cameras", {}), _CameraTable, "camera", MAX_CAMERAS, file)
-    view_tables = _tables(stored.pop("views", {}), _ViewTable, "view", MAX_VIEWS, file)
-    meters = _tables(stored.pop("readings", {}), Meter, "reading", MAX_VIEWS, file)
-    home_assistant = _home_assistant(stored.pop("home_assistant", {}), file)
-    for key in LONE_KEYS.keys() & stored.keys() if view_tables else ():
-        table, own_key = LONE_KEYS[key]
+    settings = {key: value for key, value in stored.items() if key not in TABLES}
+    for key in FLAT_KEYS.keys() & settings.keys() if stored.get("views") else ():
+        table, own_key = FLAT_KEYS[key]
         raise EdgeFsdilError(f"`{key}` in {file} is no setting of a site.", f"Write `{own_key}` under [{table}.NAME].")
-    config, cameras, views = _layered(stored, file, flags), {}, {}
+    config = _layered(settings, file, flags)
     config.webhooks()  # a wrong one makes the file wrong now, and not only at the next start
-    if is_lone := needs_view and not view_tables:
-        if config.camera is not None or not camera_tables:
-            source = CameraAddress.parse(config.camera or 0).target
-            camera_tables = {
-                LONE_NAME: _CameraTable(source, config.camera_user, config.camera_password, config.camera_token)
-            }
-        rules = {key: getattr(config, key) for key in VIEW_RULES}
-        view_tables = {LONE_NAME: _ViewTable(next(iter(camera_tables)), ".", config.roi or None, **rules)}
-    for name, camera in camera_tables.items():
+    with _blaming("table", SINGLE_TABLE, file):
+        home_assistant = _home_assistant(_converted(stored.get(SINGLE_TABLE, {}), HomeAssistant))
+    camera_tables, view_tables = _tables(stored, "camera", MAX_CAMERAS, file), _tables(stored, "view", MAX_VIEWS, file)
+    if is_flat := needs_view and not view_tables:
+        own_cameras = camera_tables if config.camera is None else {}
+        camera_tables, view_tables = as_tables(msgspec.structs.asdict(config), own_cameras)
+
+    cameras, views, meters = {}, {}, {}
+    for name, written in camera_tables.items():
         with _blaming("camera", name, file):
-            cameras[name] = _camera_settings(camera, config, file.parent, home_assistant)
-    classifiers = {file.parent.resolve(): LONE_NAME}  # however a home's path is spelled, it is one classifier
-    spellings: dict[str, Path] = {}
-    for name, view in view_tables.items():
-        with _blaming("view", name, file):
-            if not (written := str(view.classifier).strip()) or "\0" in written:
-                raise EdgeFsdilError("`classifier` must name a folder.", 'Write its name, such as "gate".')
-            home, its_camera = (file.parent / expanded(written)).resolve(), str(view.camera)
-            if (alike := spellings.setdefault(name_key(str(home)), home)) != home and not (
-                alike.exists() and home.exists()
-            ):
-                raise EdgeFsdilError(
-                    f"Its classifier {written!r} is another than {classifiers[alike]!r} only by its spelling.",
-                    "Spell them alike, or give one another name.",
-                )
-            its_camera = choose_name(its_camera, cameras, "camera")
-            views[name] = View(
-                *(name, its_camera, classifiers.setdefault(home, written), home, cameras[its_camera].rotation),
-                region=None if view.region is None else parse_area(view.region),
-                hold=config.hold if view.hold is None else view.hold,
-                unknown_threshold=view.unknown_threshold or config.unknown_threshold,
-                **view.rules(),
+            cameras[name] = _camera_settings(
+                _converted(written, rules.CameraTable), config, file.parent, home_assistant
             )
     moved = {name: StoredScene(landmarks_file(file.parent, name), own).moved_regions for name, own in cameras.items()}
-    views = {
-        name: replace(view, first_region=view.region and moved[view.camera].get(view.region))
-        for name, view in views.items()
-    }
-    for name, meter in meters.items():
+    classifiers = {file.parent.resolve(): DEFAULT_NAME}  # however a home's path is spelled, it is one classifier
+    spellings: dict[str, Path] = {}
+    for name, written in view_tables.items():
+        with _blaming("view", name, file):
+            view = _converted(written, rules.ViewTable)
+            if not (classifier := str(view.classifier).strip()) or "\0" in classifier:
+                raise EdgeFsdilError("`classifier` must name a folder.", 'Write its name, such as "gate".')
+            home = (file.parent / expanded(classifier)).resolve()
+            alike = spellings.setdefault(name_key(str(home)), home)
+            if alike != home and not (alike.exists() and home.exists()):
+                raise EdgeFsdilError(
+                    f"Its classifier {classifier!r} is another than {classifiers[alike]!r} only by its spelling.",
+                    "Spell them alike, or give one another name.",
+                )
+            camera = choose_name(str(view.camera), cameras, "camera")
+            region = None if view.region is None else parse_area(view.region)
+            views[name] = View(
+                name=name,
+                camera=camera,
+                classifier=classifiers.setdefault(home, classifier),
+                home=home,
+                rotation=cameras[camera].rotation,
+                region=region,
+                hold=config.hold if view.hold is None else view.hold,
+                unknown_threshold=view.unknown_threshold or config.unknown_threshold,
+                first_region=region and moved[camera].get(region),
+                **view.rules(),
+            )
+    for name, written in _tables(stored, "reading", MAX_VIEWS, file).items():
         with _blaming("reading", name, file):
+            meter = _converted(written, Meter)
             meters[name] = meter.checked(name, [choose_name(view, views, "view") for view in meter.views])
-    return Setup(file, config, cameras, views, is_lone, meters, home_assistant)
+    return Setup(file, config, cameras, views, is_flat, meters, home_assistant)
+
+
+def as_tables(settings: dict[str, Any], cameras: Tables) -> tuple[Tables, Tables]:
+    """The cameras and views of a flat file. Its view watches the setting `camera`, or else the first of `cameras`."""
+    camera, view = dict[str, Any](), dict[str, Any]()
+    for key, (kind, own_key) in FLAT_KEYS.items():
+        if settings.get(key) is not None:
+            (camera if kind == "cameras" else view)[own_key] = settings[key]
+    if region := view.pop("region", None):
+        view["region"] = list(parse_area(region))
+    if "source" in camera or not cameras:
+        cameras = cameras | {DEFAULT_NAME: camera | {"source": CameraAddress.parse(camera.get("source") or 0).target}}
+    watched = DEFAULT_NAME if "source" in camera else next(iter(cameras))
+    return cameras, {DEFAULT_NAME: {"camera": watched, "classifier": "."} | view}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -318,20 +308,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _home_assistant(written: Any, file: Path) -> HomeAssistant:
-    try:
-        table = msgspec.convert(written, HomeAssistant)
-    except msgspec.ValidationError as error:
-        raise EdgeFsdilError(
-            f"[home_assistant] in {file} is wrong: {summarize(error)}.",
-            "Its keys are url and token, both in quotes. Settings go above every table.",
-        ) from error
+def _home_assistant(table: HomeAssistant) -> HomeAssistant:
     url, token = ((text or "").strip() or None for text in (table.url, table.token))
     if url and not _web_address(url):
-        raise EdgeFsdilError(
-            f"The `url` under [home_assistant] in {file} is not understood.",
-            "Write it as http://homeassistant.local:8123.",
-        )
+        raise EdgeFsdilError("Its `url` is not understood.", "Write it as http://homeassistant.local:8123.")
     return HomeAssistant(url and url.rstrip("/"), token)
 
 
@@ -345,7 +325,7 @@ def _web_address(text: str) -> httpx.URL | None:
 
 
 def _camera_settings(
-    camera: _CameraTable, config: Config, folder: Path, home_assistant: HomeAssistant
+    camera: rules.CameraTable, config: Config, folder: Path, home_assistant: HomeAssistant
 ) -> CameraSettings:
     if (address := CameraAddress.parse(camera.source)).kind == "file":  # its path counts from the site's folder
         address = CameraAddress.parse(str(folder / expanded(str(camera.source).strip())))
@@ -376,24 +356,29 @@ def _blaming(kind: str, name: str, file: Path) -> Iterator[None]:
         ) from error
 
 
-def _tables(written: Any, keys: type[Table], kind: str, most: int, file: Path) -> dict[str, Table]:
+def _tables(stored: dict[str, Any], kind: str, most: int, file: Path) -> Tables:
+    written = stored.get(f"{kind}s", {})
     if not isinstance(written, dict) or not all(isinstance(table, dict) for table in written.values()):
         raise EdgeFsdilError(f"The {kind}s in {file} have no names.", f"Start each with a line like [{kind}s.yard].")
     if len(written) > most:
         raise EdgeFsdilError(f"{file} has {len(written):,} {kind}s, and {most:,} are allowed.", "Split it into sites.")
-    tables: dict[str, tuple[str, Table]] = {}
+    tables: dict[str, tuple[str, Any]] = {}
     for name, table in written.items():
         with _blaming(kind, name, file):
             if name_key(name) in tables:
                 raise EdgeFsdilError(f"Another {kind} has that name.", "Rename one; capitals make no difference.")
-            try:
-                tables[name_key(name)] = clean_name(name, kind), msgspec.convert(table, keys, strict=False)
-            except msgspec.ValidationError as error:
-                raise EdgeFsdilError(
-                    re.sub(r" - at `\$\.", " for `", summarize(error)).replace("Object", "It", 1) + ".",
-                    f"A {kind}'s keys are {', '.join(keys.__struct_fields__)}. Settings go above every table.",
-                ) from error
+            tables[name_key(name)] = clean_name(name, kind), table
     return dict(tables.values())
+
+
+def _converted(written: Any, keys: type[Table]) -> Table:
+    try:
+        return msgspec.convert(written, keys, strict=False)
+    except msgspec.ValidationError as error:
+        raise EdgeFsdilError(
+            re.sub(r" - at `\$\.", " for `", summarize(error)).replace("Object", "It", 1) + ".",
+            f"Its keys are {', '.join(keys.__struct_fields__)}. Settings go above every table.",
+        ) from error
 
 
 def _layered(stored: dict[str, Any], file: Path, flags: dict[str, Any]) -> Config:

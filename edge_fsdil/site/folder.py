@@ -22,8 +22,8 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import locked, stamp_of, write_edit
 from edge_fsdil.core.names import clean_name, name_key, name_order
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, StrPath, home_path
-from edge_fsdil.pictures.region import Quad, corners_of, parse_area, turned_points, written_area
-from edge_fsdil.site.config import LONE_KEYS, LONE_NAME, Setup, choose_name, parse_setup, read_setup
+from edge_fsdil.pictures.region import corners_of, parse_area, turned_points, written_area
+from edge_fsdil.site.config import DEFAULT_NAME, FLAT_KEYS, Setup, as_tables, choose_name, parse_setup, read_setup
 from edge_fsdil.site.rules import VIEW_RULES, class_changes, follow_classes, follow_views
 from edge_fsdil.site.stored_scene import landmarks_file
 from edge_fsdil.site.toml_text import NAMED_TABLES, rewritten
@@ -44,7 +44,7 @@ class SiteFolder:
     """Safe across threads."""
 
     def __init__(self, path: StrPath | None, flags: dict[str, Any], needs_view: bool = False) -> None:
-        """`flags` override the settings. With `needs_view`, an empty folder is a lone home that is yet to start."""
+        """`flags` override the settings. With `needs_view`, an empty folder has the view `default` already."""
         self.path, self.flags, self._needs_view = home_path(path), flags, needs_view
         if self.path.is_file():
             raise EdgeFsdilError(f"{self.path} is a file, and a site is a folder.", f"Name {self.path.parent}.")
@@ -52,7 +52,7 @@ class SiteFolder:
         self.renamed: dict[str, str] = {}  # the view that was last renamed here: its new name, by its old one
         self._lock, self._stores = threading.RLock(), dict[Path, ClassifierStore]()
         self._followed = [self.path / name for name in (SITE_FILE, CONFIG_FILE, POINTER_FILE)]
-        self._stamp, self._setup = self._look(), read_setup(self.path, flags, needs_view)
+        self._stamp, self._setup = self._stamps(), read_setup(self.path, flags, needs_view)
         config = self._setup.config
         self.engine = EngineSettings(config.engine, config.precision, config.device_config)
 
@@ -61,7 +61,7 @@ class SiteFolder:
         """A home with no file of its own belongs to the site around it, if that names it. Returns that name too."""
         home = home_path(path)
         has_own_file = (home / SITE_FILE).exists() or (home / CONFIG_FILE).exists()
-        runs_alone = has_own_file or any(flags.get(key) is not None for key in LONE_KEYS)
+        runs_alone = has_own_file or any(flags.get(key) is not None for key in FLAT_KEYS)
         if not runs_alone and (home.parent / SITE_FILE).is_file():
             around = cls(home.parent, flags)
             for name, its_home in around.setup().homes.items():
@@ -83,7 +83,7 @@ class SiteFolder:
     def setup(self) -> Setup:
         """The same object until something changes. A wrong or half-saved file leaves it as it was."""
         with self._lock:
-            if (stamp := self._look()) != self._stamp:
+            if (stamp := self._stamps()) != self._stamp:
                 had_file, self._stamp = self._stamp[0] is not None, stamp
                 try:
                     self._follow_edit(had_file or self.problem is not None)
@@ -96,8 +96,8 @@ class SiteFolder:
     def homes(self) -> dict[str, Path]:
         """By classifier. One in the site's own folder counts even if no view uses it."""
         homes = self.setup().homes
-        is_unused = LONE_NAME not in homes and Home(self.path).exists()
-        return homes | {LONE_NAME: self.path.resolve()} if is_unused else homes
+        is_unused = DEFAULT_NAME not in homes and Home(self.path).exists()
+        return homes | {DEFAULT_NAME: self.path.resolve()} if is_unused else homes
 
     def choose_classifier(self, name: str | None, view: str | None = None) -> tuple[str, Path]:
         """Its name and its home."""
@@ -128,38 +128,31 @@ class SiteFolder:
 
     def set_setting(self, key: str, value: Any) -> None:
         """None removes it. The owner's comments and other keys stay."""
-        self._set_settings({key: value})
-
-    def _set_settings(self, changes: Changes) -> None:
-        file = self.setup().file
-        file = file if file.exists() or not self.setup().is_lone else self.path / CONFIG_FILE
-        with self._document(file) as document:
-            _update(document, changes)
+        with self._document() as document:
+            _update(document, {key: value})
 
     @contextmanager
     def editing(self) -> Iterator[tuple[Any, Any]]:
         """The tables of cameras and of views. Comments stay, and an edit that leaves the site wrong is not written.
 
-        A config.toml becomes site.toml here, with a lone home's camera and view as tables.
+        A config.toml becomes site.toml here, and a flat file's camera and view become tables.
         """
         with self._document(self.path / SITE_FILE) as document:
-            before, cameras, views = self.setup(), document["cameras"], document["views"]
-            lone = {LONE_KEYS[key][1]: document.pop(key) for key in LONE_KEYS if key in document}
-            region, rules = lone.pop("region", None), {key: lone.pop(key) for key in VIEW_RULES if key in lone}
-            if "source" in lone or (before.is_lone and not cameras):
-                source = CameraAddress.parse(lone.get("source", before.config.camera or 0)).target
-                cameras[LONE_NAME] = lone | {"source": source}
-            if before.is_lone:
-                view = {"camera": before.views[LONE_NAME].camera, "classifier": "."} | rules
-                views[LONE_NAME] = view | ({"region": list(parse_area(region))} if region else {})
-            yield cameras, views
+            flat, setup = {key: document.pop(key) for key in FLAT_KEYS if key in document}, self.setup()
+            if setup.is_flat:
+                flat.setdefault("camera", setup.config.camera)  # that of a flag
+                document["cameras"], document["views"] = as_tables(flat, document["cameras"])
+            elif "camera" in flat:  # there is no classifier for a view yet
+                document["cameras"], _ = as_tables(flat, document["cameras"])
+            yield document["cameras"], document["views"]
 
     @contextmanager
-    def _document(self, file: Path) -> Iterator[dict[str, Any]]:
-        """The very text that the site runs on, to be changed and then written as `file`. Nothing unseen is replaced."""
+    def _document(self, file: Path | None = None) -> Iterator[dict[str, Any]]:
+        """The very text that the site runs on, to be changed and written, perhaps as `file`. Nothing unseen is lost."""
         with locked(self.path):
             with self._lock:
                 source = self.setup().file
+                file = file or source
                 stamps = dict(zip((SITE_FILE, CONFIG_FILE), self._stamp[:2], strict=True))
                 if self.problem:
                     raise self.problem
@@ -170,11 +163,11 @@ class SiteFolder:
             names = {id(table): name for kind in NAMED_TABLES for name, table in document[kind].items()}
             views = {old: names.get(id(table)) for (kind, old), table in before.items() if kind == "views"}
             follow_views(document["readings"], views)
-            parse_setup(dict(document), file, {}, self.setup().is_lone)
+            parse_setup(document, file, {}, self.setup().is_flat)
             text = rewritten(text, document, {key: names.get(id(table), key[1]) for key, table in before.items()})
             write_edit(file, (text if text.strip() else _EMPTY_SITE).lstrip().encode(), stamps[file.name])
-            if source.name == CONFIG_FILE != file.name:
-                source.unlink()
+            if source != file:
+                source.unlink(missing_ok=True)
 
     def add_camera(self, name: str, changes: Changes) -> str:
         with self.editing() as (cameras, _):
@@ -209,15 +202,7 @@ class SiteFolder:
 
     def move_regions(self, regions: dict[str, list[Any] | None]) -> None:
         """Of a camera's views, in one edit. One that has left the picture has None, and is paused instead."""
-        changes: dict[str, Changes] = {
-            name: {"region": own} if own else {"paused": True} for name, own in regions.items()
-        }
-        if self.setup().is_lone and changes:
-            self.change_view(LONE_NAME, None, changes[LONE_NAME])
-        elif changes:
-            with self.editing() as (_, views):
-                for name, own in changes.items():
-                    _update(views[_key(views, name)], own)
+        self._update_views({name: {"region": own} if own else {"paused": True} for name, own in regions.items()})
 
     def add_views(self, camera: str, classifier: str | None, regions: list[tuple[str, Any]]) -> tuple[list[str], str]:
         """Returns their names and their classifier's, which by default is a new one."""
@@ -230,11 +215,8 @@ class SiteFolder:
         return names, classifier or folder
 
     def change_view(self, view: str, name: str | None, changes: Changes) -> str:
-        area = parse_area(changes["region"]) if changes.get("region") else None
-        fits_lone_home = changes.keys() <= {"region", *VIEW_RULES} and not isinstance(area, Quad)
-        if self.setup().is_lone and name in (None, view) and fits_lone_home:
-            settings = {key: value for key, value in changes.items() if key != "region"}
-            self._set_settings(settings | ({"roi": area and str(area)} if "region" in changes else {}))
+        if self.setup().is_flat and name in (None, view) and changes.keys() <= {"region", *VIEW_RULES}:
+            self._update_views({view: changes})
             return view
         if "classifier" in changes:
             changes = changes | {"classifier": self._classifier_folder(changes["classifier"], name or view, 1)}
@@ -249,7 +231,7 @@ class SiteFolder:
 
     def change_reading(self, reading: str | None, name: str | None, changes: Changes) -> str:
         """For None, add one."""
-        with self._document(self.setup().file) as document:
+        with self._document() as document:
             tables = document["readings"]
             if reading is None:
                 tables[reading := _free_name(name or "", tables, "reading")] = {}
@@ -257,7 +239,7 @@ class SiteFolder:
             return _rename(tables, reading, name, "reading")
 
     def remove_reading(self, reading: str) -> None:
-        with self._document(self.setup().file) as document:
+        with self._document() as document:
             del document["readings"][_key(document["readings"], reading)]
 
     @contextmanager
@@ -265,24 +247,29 @@ class SiteFolder:
         """The settings of its views follow a class that is renamed or removed meanwhile."""
         before = self.version(home)
         yield
-        after, setup = self.version(home), self.setup()
-        changes = class_changes(before, after) if before and after else {}
-        own = [view for view in setup.views.values() if view.home == home]
-        own = [view for view in own if changes.keys() & map(name_key, [*view.least_confidence, view.on_class or ""])]
-        if own:
-            with self._document(setup.file) as document:
-                for view in own:
-                    follow_classes(
-                        document if setup.is_lone else document["views"][_key(document["views"], view.name)], changes
-                    )
+        after = self.version(home)
+        heirs = class_changes(before, after) if before and after else {}
+        own = [view for view in self.setup().views.values() if view.home == home]
+        self._update_views({view.name: follow_classes(vars(view), heirs) for view in own})
 
-    def _look(self) -> tuple[Any, ...]:
+    def _update_views(self, changes: dict[str, Changes]) -> None:
+        """By view, in one edit that leaves a flat file flat."""
+        if not any(changes.values()):
+            return
+        with self._document() as document:
+            for view, own in changes.items():
+                if self.setup().is_flat:
+                    _update(document, {"roi" if key == "region" else key: value for key, value in own.items()})
+                else:
+                    _update(document["views"][_key(document["views"], view)], own)
+
+    def _stamps(self) -> tuple[Any, ...]:
         site_file, config_file, pointer = self._followed
         return stamp_of(site_file), stamp_of(config_file), os.access(pointer, os.F_OK)
 
     def _follow_edit(self, had_file: bool) -> None:
         before, file = self._setup, self.path / SITE_FILE
-        if had_file and before.file == file and not (file.is_file() and file.stat().st_size) and not before.is_lone:
+        if had_file and before.file == file and not (file.is_file() and file.stat().st_size) and not before.is_flat:
             raise EdgeFsdilError(f"{file} is missing or empty.", "Save it again.")  # as editors leave it while saving
         self._setup = after = read_setup(self.path, self.flags, self._needs_view)
         self._stores = {home: store for home, store in self._stores.items() if home in after.homes.values()}
@@ -293,13 +280,15 @@ class SiteFolder:
         homes = self.setup().homes
         if given is not None and given in homes:
             return "." if homes[given] == self.path.resolve() else given
-        if given is not None and (given == LONE_NAME or not self._is_plain_folder(given)):
+        if given is not None and (given == DEFAULT_NAME or not self._is_plain_folder(given)):
             raise EdgeFsdilError(
                 f"{given!r} cannot be a classifier's folder in this site.", "Use letters, digits, spaces and hyphens."
             )
         stem = re.sub(r"-\d+$", "", first_view) if views > 1 else first_view
         stem = re.sub(r"[^\w ]+", "-", clean_name(stem, "view"))[:50].strip("- ") or "states"
-        taken = set(map(name_key, (*homes, LONE_NAME, VERSIONS_FOLDER, *(entry.name for entry in self.path.glob("*")))))
+        taken = set(
+            map(name_key, (*homes, DEFAULT_NAME, VERSIONS_FOLDER, *(entry.name for entry in self.path.glob("*"))))
+        )
         candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return given or next(name for name in candidates if name_key(name) not in taken)
 

@@ -1,4 +1,4 @@
-"""What an owner can ask of a view beyond its region, and of a reading that several views make."""
+"""The keys of the tables in a site's file, and how they follow a view or a class that is renamed."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -9,6 +9,13 @@ from msgspec import Meta
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_name, name_key
 from edge_fsdil.versions.version import Version
+
+Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+Timeout = Annotated[float, Meta(gt=0, le=86_400)]
+Rate = Annotated[float, Meta(gt=0, le=1_000)]
+Threshold = Annotated[float, Meta(gt=0)]
+Rotation = Literal[0, 90, 180, 270]
+Text = str | int  # people leave the quotes off a password of digits
 
 MOST_DIGITS = 12
 # Those of Home Assistant's binary sensors.
@@ -27,7 +34,7 @@ UNITS: dict[Measured, tuple[str, ...]] = {
 
 
 class ViewRules(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """Keys of a view's table, and settings of a lone home."""
+    """Keys of a view's table, and settings of a flat file."""
 
     paused: bool = False
     look: Literal["always", "asked"] = "always"
@@ -49,6 +56,29 @@ class ViewRules(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only
 
 
 VIEW_RULES = ViewRules.__struct_fields__
+
+
+class CameraTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What is left out comes from the settings."""
+
+    source: Text
+    user: Text | None = None
+    password: Text | None = None
+    token: Text | None = None
+    fps: Rate | None = None
+    size: str | list[int] | None = None
+    rate: Rate | None = None
+    rotation: Rotation | None = None
+    warmup: Seconds | None = None
+    timeout: Timeout | None = None
+
+
+class ViewTable(ViewRules, frozen=True):
+    camera: Text
+    classifier: Text
+    region: Any = None
+    hold: Seconds | None = None
+    unknown_threshold: Threshold | None = None
 
 
 class Meter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -107,12 +137,12 @@ def class_changes(before: Version, after: Version) -> dict[str, str | None]:
     return {key: name for key, name in gone.items() if key not in new and (name or is_removal)}
 
 
-def follow_classes(table: dict[str, Any], changes: dict[str, str | None]) -> None:
-    """In the file's table of a view, or the settings of a lone home."""
-    least = {changes.get(name_key(name), name): share for name, share in table.get("least_confidence", {}).items()}
-    if "least_confidence" in table:
-        table["least_confidence"] = {name: share for name, share in least.items() if name}
-    if "on_class" in table:
-        table["on_class"] = changes.get(name_key(str(table["on_class"])), table["on_class"])
-        if table["on_class"] is None:
-            del table["on_class"], table["device_class"]
+def follow_classes(rules: dict[str, Any], heirs: dict[str, str | None]) -> dict[str, Any]:
+    """Those of a view's rules that change with these `class_changes`. None removes one."""
+    changes: dict[str, Any] = {}
+    if heirs.keys() & map(name_key, rules["least_confidence"]):
+        least = {heirs.get(name_key(name), name): share for name, share in rules["least_confidence"].items()}
+        changes["least_confidence"] = {name: share for name, share in least.items() if name} or None
+    if (key := name_key(rules["on_class"] or "")) in heirs:
+        changes |= {"on_class": heirs[key], "device_class": heirs[key] and rules["device_class"]}
+    return changes

@@ -8,15 +8,13 @@ from typing import Any
 import msgspec
 import tomlkit
 
-KINDS = ("cameras", "views")
-NAMED_TABLES = ("cameras", "views", "readings")
-_SINGLE_TABLE = "home_assistant"
-_TABLES = (*NAMED_TABLES, _SINGLE_TABLE)
+NAMED_TABLES, SINGLE_TABLE = ("cameras", "views", "readings"), "home_assistant"
+TABLES = (*NAMED_TABLES, SINGLE_TABLE)
 
 # A table begins with the comments right above its header, unless those are the file's first lines.
 _TABLE = re.compile(
     r"(?m)((?<=\n)(?:[ \t]*#.*\n)*|\A)[ \t]*"
-    rf"(\[[ \t]*(?:(?:{'|'.join(NAMED_TABLES)})[ \t]*\..*?|{_SINGLE_TABLE}[ \t]*)\])(?=[ \t]*(?:#|$))"
+    rf"(\[[ \t]*(?:(?:{'|'.join(NAMED_TABLES)})[ \t]*\..*?|{SINGLE_TABLE}[ \t]*)\])(?=[ \t]*(?:#|$))"
 )
 _AFTERWORD = re.compile(r"(?m)^[ \t]*\n(?:[ \t]*(?:#.*)?\n)*\Z")  # comments after a blank line belong to no table
 _STRING_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|(#.*)""")
@@ -38,8 +36,8 @@ def _table_by_table(text: str, wanted: dict[str, Any], renamed: dict[tuple[str, 
     headers = list(_TABLE.finditer(text, re.match(r"(#.*\n)*", text).end()))  # type: ignore[union-attr]
     ends = [*(header.start() for header in headers), len(text)]
     left = {(kind, name): table for kind in NAMED_TABLES for name, table in wanted.get(kind, {}).items()}
-    left |= {(_SINGLE_TABLE, ""): wanted[_SINGLE_TABLE]} if _SINGLE_TABLE in wanted else {}
-    parts = [_updated(text[: ends[0]], {key: value for key, value in wanted.items() if key not in _TABLES})]
+    left |= {(SINGLE_TABLE, ""): wanted[SINGLE_TABLE]} if SINGLE_TABLE in wanted else {}
+    parts = [_updated(text[: ends[0]], {key: value for key, value in wanted.items() if key not in TABLES})]
     for header, end in zip(headers, ends[1:], strict=True):
         ((kind, names),) = msgspec.toml.decode(header[2]).items()
         old = next(iter(names), "")
@@ -71,7 +69,7 @@ def _inline(table: dict[str, Any]) -> dict[str, Any]:
 def _updated(text: str, wanted: dict[str, Any]) -> str:
     if (before := msgspec.toml.decode(text)) == wanted:
         return text
-    if before.keys() & _TABLES:
+    if before.keys() & TABLES:
         raise ValueError("some tables have no header of their own")
     lines = tomlkit.parse((own := text.rstrip("\n")) + "\n")
     for key in before.keys() - wanted.keys():
