@@ -11,7 +11,7 @@ from edge_fsdil.outputs.device import Device
 from edge_fsdil.site.config import Setup, View
 
 Entity = tuple[str, str, str, dict[str, Any]]  # its kind, key, name and details
-Classes = Mapping[str, Sequence[str]]
+Classes = Mapping[str, Sequence[str]]  # by classifier, or by view
 
 _RELEASE = release()
 _MOST_CONTROLLED = 100  # views; with more, their buttons and switches would overflow Mosquitto's usual queue

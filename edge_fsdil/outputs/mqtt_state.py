@@ -11,7 +11,7 @@ from paho.mqtt.client import MQTTMessage
 from edge_fsdil.meters.meters import Meters, MeterState
 from edge_fsdil.outputs.broker import Broker
 from edge_fsdil.outputs.device import Device, NameClaim
-from edge_fsdil.outputs.entities import discovery
+from edge_fsdil.outputs.entities import Classes, discovery
 from edge_fsdil.site.config import Setup
 from edge_fsdil.teaching.commands import ViewCommands
 from edge_fsdil.watching.states import Row, StateTable, ViewState
@@ -20,8 +20,6 @@ _REFRESH_SECONDS = 60
 _SETTLE_SECONDS = 1.0  # for Home Assistant to take in a list of options, before a state from it arrives
 _COUNT_SECONDS = 3.0  # counts wait this long at most for a pause in the changes, so that a start shows no 1, 2, 3, …
 _MOST_WAITING = 2_000
-
-Classes = dict[str, list[str]]  # by classifier
 
 
 class StatePublisher:
