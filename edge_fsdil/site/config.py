@@ -243,8 +243,8 @@ def parse_setup(stored: dict[str, Any], file: Path, flags: dict[str, Any], needs
     cameras, views, meters = {}, {}, {}
     for name, written in camera_tables.items():
         with _blaming("camera", name, file):
-            table = _converted(written, rules.CameraTable)
-            cameras[name] = _camera_settings(table, config, file.parent, home_assistant)
+            own = _converted(written, rules.CameraTable)
+            cameras[name] = _camera_settings(own, config, file.parent, home_assistant)
     moved = {name: StoredScene(landmarks_file(file.parent, name), own).moved_regions for name, own in cameras.items()}
     classifiers = {file.parent.resolve(): DEFAULT_NAME}  # however a home's path is spelled, it is one classifier
     spellings: dict[str, Path] = {}

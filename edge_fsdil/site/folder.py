@@ -286,9 +286,8 @@ class SiteFolder:
             )
         stem = re.sub(r"-\d+$", "", first_view) if views > 1 else first_view
         stem = re.sub(r"[^\w ]+", "-", clean_name(stem, "view"))[:50].strip("- ") or "states"
-        taken = set(
-            map(name_key, (*homes, DEFAULT_NAME, VERSIONS_FOLDER, *(entry.name for entry in self.path.glob("*"))))
-        )
+        entries = (entry.name for entry in self.path.glob("*"))
+        taken = set(map(name_key, (*homes, DEFAULT_NAME, VERSIONS_FOLDER, *entries)))
         candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return given or next(name for name in candidates if name_key(name) not in taken)
 
