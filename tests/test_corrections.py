@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.learning import correction
+from edge_fsdil.learning import edits
 from edge_fsdil.versions import store
-from edge_fsdil.versions.coherence import is_coherent
+from edge_fsdil.versions.file import is_coherent
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, contents, odd_picture, picture, shots
 
@@ -66,7 +66,7 @@ def test_corrections_from_a_file_get_numbers_of_their_own(home, tmp_path):
 
 
 def test_past_the_most_corrections_only_an_earlier_one_can_be_replaced(home, monkeypatch):
-    monkeypatch.setattr(correction, "MAX_CORRECTIONS", 1)
+    monkeypatch.setattr(edits, "MAX_CORRECTIONS", 1)
     classifier = Classifier(home)
     assert classifier.correct(odd_picture(0), "blue").fixed
     with pytest.raises(EdgeFsdilError, match="which is the most"):

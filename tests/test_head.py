@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 from edge_fsdil import Classifier
-from edge_fsdil.head.lda import Discriminants
 from edge_fsdil.head.sums import Encoded, Sums, by_domain, pooled, pooled_patches, taught_ids
-from edge_fsdil.head.trial import tried
+from edge_fsdil.head.trial import block_logits, tried
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear, voted
 from edge_fsdil.learning import next_version as learner
 from edge_fsdil.model.readout import cell_weights
-from edge_fsdil.versions.coherence import is_coherent
+from edge_fsdil.versions.file import is_coherent
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots
 
@@ -41,14 +40,14 @@ def counts(home):
     return [pooled(own, taught_ids(own))[0].tolist() for own in domains]
 
 
-def looks_of(features, labels, random):
+def encoded_of(features, labels, random):
     views = features[:, None] + 0.01 * random.normal(size=(len(features), 2, 100))
     return Encoded(views.astype(np.float32), random.normal(size=(len(features), 2, 4, 3)).astype(np.float32), labels)
 
 
 def vote_of(features, labels, random):
-    looks, none = looks_of(features, labels, random), Linear.empty(40)
-    sums, trial = tried((), "day", looks, np.arange(len(labels)), looks, none, SPANS, Tuning())
+    encoded, none = encoded_of(features, labels, random), Linear.empty(40)
+    sums, trial = tried((), "day", encoded, np.arange(len(labels)), encoded, none, SPANS, Tuning())
     return voted((sums,), none, np.unique(labels), SPANS, Tuning()), trial
 
 
@@ -60,9 +59,9 @@ def test_the_cells_share_out_every_patch_evenly(side):
 
 def test_the_dual_form_is_the_discriminant_of_the_shrunk_covariance():
     random, tuning = np.random.default_rng(0), Tuning(giveback=0)
-    sums = Sums.of("day", looks_of(random.normal(size=(12, 100)), np.arange(12) % 3, random), SPANS, tuning)
+    sums = Sums.of("day", encoded_of(random.normal(size=(12, 100)), np.arange(12) % 3, random), SPANS, tuning)
     features = random.normal(size=(5, 100))
-    found = Discriminants.of((sums,), SPANS, tuning).logits(features)[:, 0]
+    found = block_logits((sums,), features, SPANS, tuning)
     for block, span in enumerate(SPANS):
         axes, means = sums.axes[:, span].astype(float), sums.means[:, span]
         precision = np.linalg.inv(
@@ -99,10 +98,10 @@ def test_one_lesson_from_several_cameras_gives_a_vote_that_works(cameras, count,
 
 def test_the_patches_of_lessons_add_up():
     random = np.random.default_rng(0)
-    looks = looks_of(random.normal(size=(12, 100)), np.zeros(12, int), random)
-    looks.patches[:3] += 2
-    parts = tuple(Sums.of("day", looks.part(some), SPANS, Tuning()) for some in (slice(3), slice(3, None)))
-    whole = Sums.of("day", looks, SPANS, Tuning())
+    encoded = encoded_of(random.normal(size=(12, 100)), np.zeros(12, int), random)
+    encoded.patches[:3] += 2
+    parts = tuple(Sums.of("day", encoded.part(some), SPANS, Tuning()) for some in (slice(3), slice(3, None)))
+    whole = Sums.of("day", encoded, SPANS, Tuning())
     assert all(map(np.allclose, pooled_patches(parts), (whole.patch_mean, whole.patch_covariance)))
 
 

@@ -10,7 +10,7 @@ import pytest
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.classifier.transfer import merge_versions
 from edge_fsdil.learning.merging import merged
-from edge_fsdil.versions.coherence import is_coherent
+from edge_fsdil.versions.file import is_coherent
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots
 

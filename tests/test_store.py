@@ -24,10 +24,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.classifier import classifier as following
 from edge_fsdil.core import files
-from edge_fsdil.learning.label_set import child_of
+from edge_fsdil.learning.edits import child_of
 from edge_fsdil.versions import file as version_file
-from edge_fsdil.versions.coherence import is_coherent
-from edge_fsdil.versions.file import encode_version, read_summary, read_version
+from edge_fsdil.versions.file import encode_version, is_coherent, read_summary, read_version
 from edge_fsdil.versions.store import KEPT_VERSIONS, Home
 from edge_fsdil.versions.version import Origin
 from pictures import contents, picture, shots

@@ -10,8 +10,8 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
 from edge_fsdil.head.corrections import SKETCH_WIDTH, Points, correction_inputs, nearest_correction, sketch_of
-from edge_fsdil.head.novelty import FAR, Gauge, gauge_inputs, gauges_of, novelties
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, taught_ids
+from edge_fsdil.head.novelty import FAR, Gauge, gauge_inputs, gauges_of, novelties, scores
+from edge_fsdil.head.sums import Lessons, Spans, by_domain, taught_ids, windows_of
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear
 
@@ -56,14 +56,15 @@ class Judged(NamedTuple):
 def judged(xp: Operations, given: Mapping[str, Tensor], features: Tensor, patches: Tensor, spans: Spans) -> Tensor:
     """[pictures, 2 + classes]: the number of the reason, the novelty, and the probabilities."""
     is_number = xp.sum(features * features, axis=1, keepdims=True) < FAR  # an engine in 16 bits can overflow
-    features, novelty = xp.where(is_number, features, 0.0), novelties(xp, given, features, patches)
-    novelty = xp.where(is_number, xp.amin(novelty, axis=1, keepdims=True), FAR)
+    finite = xp.where(is_number, features, 0.0)
+    domain_novelties = novelties(xp, given, *scores(xp, given, features, windows_of(patches)))
+    novelty = xp.where(is_number, xp.amin(domain_novelties, axis=1, keepdims=True), FAR)
 
-    logits = features @ given["weight"].T + given["bias"]
+    logits = finite @ given["weight"].T + given["bias"]
     odds = xp.exp(logits - xp.amax(logits, axis=1, keepdims=True)) @ given["row_classes"]
     probabilities = odds / xp.sum(odds, axis=1, keepdims=True)
 
-    label, distance = nearest_correction(xp, given, sketch_of(features, spans, xp))
+    label, distance = nearest_correction(xp, given, sketch_of(finite, spans, xp))
     probabilities = xp.where(distance < 1, probabilities + _CORRECTED * (label - probabilities), probabilities)
     novelty = xp.where(distance < 1, xp.minimum(novelty, distance / 2), novelty)
 
@@ -112,11 +113,6 @@ class Head:
     def of_nothing(cls, spans: Spans) -> "Head":
         return cls(np.zeros(1, np.int64), Linear.empty(spans[-1].stop), (), (), spans, Tuning(), knows_only_normal=True)
 
-    @property
-    def is_untaught(self) -> bool:
-        """Not even the names tell it anything."""
-        return self.linear.is_empty or (len(self.class_ids) == 1 and not self.gauges)
-
     def inputs(self, spans: Spans, channels: int) -> Arrays:
         """All but `thresholds`, for a graph with those blocks. They are the same arrays each time."""
         sizes = fixed_sizes(spans, channels)
@@ -141,7 +137,8 @@ class Head:
     def _own(self) -> Arrays:
         class_ids, width, classes = self.class_ids, self._spans[-1].stop, len(self.class_ids)
         linear = Linear.of(np.zeros((classes, width)), class_ids) if self.linear.is_empty else self.linear
-        numbers = {"least_lead": self._least_lead, "chance": self._chance, "is_untaught": self.is_untaught}
+        is_untaught = self.linear.is_empty or (classes == 1 and not self.gauges)  # not even the names tell it anything
+        numbers = {"least_lead": self._least_lead, "chance": self._chance, "is_untaught": is_untaught}
         return {
             "weight": _fitted(linear.weight, [None, width]),
             "bias": linear.bias,

@@ -12,8 +12,17 @@ from functools import cache
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
-from edge_fsdil.head.patches import around_patches, windows_of
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, means_of, pooled, pooled_patches, shares_of, taught_ids
+from edge_fsdil.head.sums import (
+    Lessons,
+    Spans,
+    by_domain,
+    means_of,
+    pooled,
+    pooled_patches,
+    shares_of,
+    taught_ids,
+    windows_of,
+)
 from edge_fsdil.head.tuning import Tuning
 
 FAR = 1e4  # further than any two pictures are apart, and within FP16
@@ -56,7 +65,16 @@ class Gauge:
         whole, limits = scores(np, given, features, windows)
         each = scores(np, given, features, windows.swapaxes(0, 1))[0]
         around = around_patches(each, math.isqrt(patches.shape[1]))
-        return _novelties(np, given, whole, limits).item(), _novelties(np, given, around, limits)
+        return novelties(np, given, whole, limits).item(), novelties(np, given, around, limits)
+
+
+def around_patches(values: Array, side: int) -> Array:
+    """[windows] → [side, side]: for each patch, the mean of the windows that hold it."""
+    if side == 1:
+        return values.reshape(1, 1)
+    grid = np.pad(values.reshape(side - 1, side - 1), 1, "edge")
+    means: Array = windows_of(grid.reshape(1, -1, 1)).reshape(side, side)
+    return means
 
 
 def gauge_inputs(gauges: Sequence[Gauge]) -> Arrays:
@@ -76,11 +94,6 @@ def gauge_inputs(gauges: Sequence[Gauge]) -> Arrays:
     }
 
 
-def novelties(xp: Operations, given: Mapping[str, Tensor], features: Tensor, patches: Tensor) -> Tensor:
-    """[pictures, domains]"""
-    return _novelties(xp, given, *scores(xp, given, features, windows_of(patches)))
-
-
 def scores(xp: Operations, given: Mapping[str, Tensor], features: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
     """[pictures, domains] twice: the scores, and the limit of the nearest class."""
     whitened, (_, count, channels) = (windows[:, None] - given["patch_means"]) @ given["whitenings"], windows.shape
@@ -96,7 +109,7 @@ def scores(xp: Operations, given: Mapping[str, Tensor], features: Tensor, window
     return share * xp.log(distances + 1e-4) + (1 - share) * xp.log(worst + 1e-4), limits
 
 
-def _novelties(xp: Operations, given: Mapping[str, Tensor], scores: Tensor, limits: Tensor) -> Tensor:
+def novelties(xp: Operations, given: Mapping[str, Tensor], scores: Tensor, limits: Tensor) -> Tensor:
     """A half for a usual score, and 1 at the limit."""
     return xp.exp(xp.clip((scores - limits) / (limits - given["usuals"]) * math.log(2), -FAR, math.log(FAR)))
 
@@ -108,7 +121,7 @@ def _shares_above(count: int) -> Array:
 
 
 def gauges_of(
-    lessons: Lessons, is_lone_class: bool, spans: Spans, tuning: Tuning, stops_early: bool
+    lessons: Lessons, knows_only_normal: bool, spans: Spans, tuning: Tuning, stops_early: bool
 ) -> tuple[Gauge, ...]:
     """With limits between the scores that held-out shots and strangers had.
 
@@ -121,7 +134,7 @@ def gauges_of(
         usual, (common, by_class) = _usual_scores(alike, class_ids)[0], _usual_scores(all_alike, class_ids)
         starts = np.fmax(by_class[np.searchsorted(class_ids, taught_ids(own))], common)
         strangers = np.median(np.min([each.strangers for each in all_alike], axis=0))
-        limits = starts + (tuning.lone_limit if is_lone_class else tuning.limit) * (strangers - starts)
+        limits = starts + (tuning.lone_limit if knows_only_normal else tuning.limit) * (strangers - starts)
         gauge = Gauge.of(own, spans, tuning, stops_early)
         gauges.append(replace(gauge, usual=usual, limits=limits.clip(usual + tuning.least_room)))
     return tuple(gauges)

@@ -3,15 +3,15 @@
 N: shots, V: views, C: classes, F: features, K: blocks.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, evenly, normalize
+from edge_fsdil.core.arrays import Array, Tensor, evenly, normalize
 from edge_fsdil.core.names import name_key
-from edge_fsdil.head.patches import moments, windows_of
 from edge_fsdil.head.tuning import Tuning
 
 FEWEST_SHARED = 3  # pictures behind a mean that leaves the device
@@ -81,7 +81,7 @@ class Sums:
         axes = stacked_axes([_lesson_axes(deviations[..., span], freedom, tuning) for span in spans])
         spreads = shares @ per_block((shots - means[rows]) ** 2, spans)
         variances = per_block((deviations**2).mean(axis=(0, 1)), spans)
-        patches = moments(encoded.part(some).windows)
+        patches = mean_and_covariance(encoded.part(some).windows)
         return cls(domain, class_ids, counts, counts, means, spreads, variances, axes, *patches)
 
     @property
@@ -114,6 +114,23 @@ def widths_of(spans: Spans) -> list[int]:
 def per_block(values: Array, spans: Spans) -> Array:
     """[…, F] → their sums […, K]"""
     return np.add.reduceat(values, [span.start for span in spans], axis=-1)
+
+
+def windows_of(patches: Tensor) -> Tensor:
+    """[pictures, patches, channels] → [pictures, windows, channels]: overlapping means of 2 × 2, which are quieter."""
+    side, channels = math.isqrt(patches.shape[1]), patches.shape[2]
+    if side == 1:
+        return patches
+    grid = patches.reshape(-1, side, side, channels)
+    grid = grid[:, 1:] + grid[:, :-1]
+    return ((grid[:, :, 1:] + grid[:, :, :-1]) / 4).reshape(-1, (side - 1) ** 2, channels)
+
+
+def mean_and_covariance(windows: Array) -> tuple[Array, Array]:
+    """With no note of where any of them lay."""
+    rows = windows.reshape(-1, windows.shape[-1])
+    deviations = rows - (mean := rows.mean(axis=0))
+    return mean, deviations.T @ deviations / len(rows)
 
 
 def leading_axes(rows: Array, count: int) -> Array:
@@ -192,12 +209,7 @@ def pooled_patches(lessons: Lessons) -> tuple[Array, Array]:
     return shares @ means, within + (shares * gaps.T) @ gaps
 
 
-def without_classes(lessons: Lessons, class_ids: Sequence[int]) -> Lessons:
-    rest = (lesson.with_rows(~np.isin(lesson.class_ids, class_ids)) for lesson in lessons)
-    return tuple(lesson for lesson in rest if len(lesson.class_ids))
-
-
-def without_lone_means(lessons: Lessons) -> Lessons:
+def shareable(lessons: Lessons) -> Lessons:
     """What may leave the device. A mean of one or two pictures is nearly a shot's features."""
     shared = {}
     for own in by_domain(lessons).values():
@@ -215,7 +227,7 @@ def without_lone_means(lessons: Lessons) -> Lessons:
 
 
 def _bundled_means(lessons: Lessons) -> dict[Sums, Array]:
-    """Lone means of a class are NaN until there are enough, and then all become their common mean.
+    """A class's means of too few pictures are NaN until there are enough, and then all become their common mean.
 
     They are bundled in the order taught, so a later copy tells no more of them than an earlier one did.
     """
@@ -223,11 +235,14 @@ def _bundled_means(lessons: Lessons) -> dict[Sums, Array]:
     for lesson in lessons:
         for row in np.flatnonzero(lesson.pictures < FEWEST_SHARED).tolist():
             means[lesson][row], class_id = np.nan, int(lesson.class_ids[row])
-            (bundle := waiting.setdefault(class_id, [])).append((lesson, row))
+            bundle = waiting.setdefault(class_id, [])
+            bundle.append((lesson, row))
             if sum(each.pictures[at] for each, at in bundle) >= FEWEST_SHARED:
-                common = np.average(
-                    [each.means[at] for each, at in bundle], 0, [each.counts[at] for each, at in bundle]
-                )
+                counts = [each.counts[at] for each, at in bundle]
+                common = np.average([each.means[at] for each, at in bundle], axis=0, weights=counts)
                 for each, at in waiting.pop(class_id):
                     means[each][at] = common
     return means
+
+
+without_lone_means = shareable  # HANDOVER

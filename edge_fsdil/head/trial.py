@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, softmax
+from edge_fsdil.core.arrays import Array, log_softmax, softmax
 from edge_fsdil.core.names import name_key
-from edge_fsdil.head.lda import Discriminants
 from edge_fsdil.head.novelty import Gauge, gauge_inputs, scores
 from edge_fsdil.head.sums import Encoded, Lessons, Spans, Sums, by_domain, taught_ids
 from edge_fsdil.head.tuning import Tuning
-from edge_fsdil.head.vote import OWN_LEAD, Linear, losses_of, weights_of
+from edge_fsdil.head.vote import OWN_LEAD, SCALES, Linear, discriminants, weights_of
 
 FOLDS, STRANGERS = 4, 16
 
@@ -35,7 +34,10 @@ class Trial:
         return replace(self, logits=logits)
 
     def as_evidence(self, sums: Sums) -> Sums:
-        return replace(sums, trials=len(self.shots), losses=losses_of(self.logits, self.labels))
+        """With each voter's loss at each scale. A shot counts once, however many views it has."""
+        by_voter, shots = np.moveaxis(self.logits, -1, 0), np.arange(len(self.shots))
+        own = np.stack([log_softmax(scale * by_voter)[:, shots, :, self.labels] for scale in SCALES], axis=-1)
+        return replace(sums, trials=len(shots), losses=-own.mean(axis=2).sum(axis=0))
 
     def probabilities(self, lessons: Lessons, has_own_head: bool, tuning: Tuning) -> Array:
         """[N, V, C], by the vote of these lessons."""
@@ -66,7 +68,7 @@ def tried(
     for is_held in (folds == fold for fold in np.unique(folds[folds >= 0])):
         rest = () if is_held.all() else (Sums.of(domain, encoded.part(~is_held), spans, tuning),)
         held = encoded.part(is_held)
-        found = Discriminants.of(earlier + rest, spans, tuning).logits(_rows(held.features)).max(axis=1)
+        found = block_logits(earlier + rest, _rows(held.features), spans, tuning)
         logits[is_held, ..., :-1] = found.reshape(len(held), -1, *found.shape[1:])
         if any(lesson.has_patches for lesson in before + rest):
             held_out[is_held] = scores_of(held, before + rest)
@@ -86,6 +88,14 @@ def tried(
     return trial.as_evidence(sums), trial
 
 
+def block_logits(lessons: Lessons, features: Array, spans: Spans, tuning: Tuning) -> Array:
+    """[N, C, K], each from the domain that gives the highest."""
+    weight, bias = discriminants(lessons, spans, tuning)
+    products = np.stack([features[:, span] @ _rows(weight)[:, span].T for span in spans], axis=-1)
+    logits: Array = (products.reshape(len(features), *bias.shape) + bias).max(axis=1)
+    return logits
+
+
 def _folds(labels: Array, moments: Array, known_ids: Array) -> Array:
     """Each shot's, or −1. Those of one moment share one, unless a class has no other. So do moments in a row."""
     folds = np.full(len(labels), -1)
@@ -100,5 +110,5 @@ def _folds(labels: Array, moments: Array, known_ids: Array) -> Array:
 
 
 def _rows(values: Array) -> Array:
-    """[N, V, …] → [N·V, …]"""
+    """[A, B, …] → [A·B, …]"""
     return values.reshape(-1, *values.shape[2:])

@@ -8,7 +8,7 @@ from edge_fsdil.core.names import clean_class_names
 from edge_fsdil.engines.pytorch import TorchReader
 from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
 from edge_fsdil.head.vote import Linear
-from edge_fsdil.learning.label_set import class_entries
+from edge_fsdil.learning.edits import class_entries
 from edge_fsdil.model.calibration import neutral_text_tokens
 from edge_fsdil.model.inputs import Prompts, pack_texts, prompt_inputs, text_chunks
 from edge_fsdil.model.loading import load_weights, obtain_backbone

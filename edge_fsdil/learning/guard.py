@@ -1,52 +1,96 @@
-"""Reasons not to activate a version, and cautions about it, in words."""
+"""Reasons not to activate a version, and cautions about it. No old picture is left, so sums stand in for those."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key, quoted
-from edge_fsdil.head.guard import Solved, costs, mistaken, swapped
 from edge_fsdil.head.head import UNLIKE, Judged
-from edge_fsdil.head.sums import by_domain, taught_ids
+from edge_fsdil.head.sums import Lessons, Spans, Sums, by_domain, means_of, per_block, shares_of, taught_ids, widths_of
 from edge_fsdil.versions.version import Origin, Version
 from edge_fsdil.workbench.shots import Shots
 
 NOT_FINITE = "Learning gave values that are not finite. Try --precision fp32, or a lower learning_rate."
 FEW_MISTAKES = 2
 _MOST_NAMED = 5
+_SWAPPED_ERRORS = 1.5  # standard errors, for two classes
+_MISTAKEN_ODDS = 8
 _MOST_LOST, _MOST_LOST_OF_A_CLASS = 0.15, 0.5  # in a domain
+_DRAWS, _NUDGE = 128, 0.1
+_FLATTERY = 1.4  # as measured: the axes flatter a mean too, and a nudge leaves them as they are
+_UNKEPT_AXES = 8  # the variance outside a lesson's axes acts as if it lay along so many
 _MOST_UNKNOWN = 0.25  # of a class's pictures
 _LEAST_GAIN = 0.1  # of the held-out cross-entropy, for trained prompts
 
+Pairs = list[tuple[str, str]]  # of classes
 
-def check_labels(
-    version: Version, domain: str, features: Array, labels: Array
-) -> tuple[list[tuple[str, str]], list[str]]:
-    """The pairs of classes that look swapped, and objections to labels that contradict the version's lessons.
+
+def check_labels(version: Version, domain: str, features: Array, labels: Array) -> tuple[Pairs, list[str]]:
+    """The classes that look swapped, and objections to labels that contradict the version's lessons.
 
     CLIP's reading of a name like "open" is too unsure to overrule its owner.
     """
-    linear, in_domain = version.head.linear, taught_ids(by_domain(version.lessons).get(name_key(domain), ()))
-    pairs, lone = (
-        [(version.class_name(one), version.class_name(other)) for one, other in found[:_MOST_NAMED]]
-        for found in (
-            swapped(linear, taught_ids(version.lessons), features, labels),
-            mistaken(linear, in_domain, features, labels),
-        )
-    )
-    return pairs, [
-        *(
-            f"The shots of {one!r} and {other!r} look swapped: each is more like the other class."
-            for one, other in pairs
-        ),
-        *(
+    pairs = _swapped(version, features, labels)[:_MOST_NAMED]
+    objections = [
+        f"The shots of {one!r} and {other!r} look swapped: each is more like the other class." for one, other in pairs
+    ]
+    for given, seen in _mistaken(version, domain, features, labels)[:_MOST_NAMED]:
+        objections.append(
             f"The shots of {given!r} look like what was taught as {seen!r} in {domain!r}. "
             f"If they do show {given!r}, add a few of {seen!r} to the lesson."
-            for given, seen in lone
-        ),
-    ]
+        )
+    return pairs, objections
+
+
+def _swapped(version: Version, features: Array, labels: Array) -> Pairs:
+    """Pairs of known classes whose shots differ the opposite way round from what was taught, the clearest first.
+
+    Only differences between the classes count, so whatever a new domain does to all of its pictures cancels.
+    """
+    head = version.head.linear
+    class_ids = np.intersect1d(np.intersect1d(labels, taught_ids(version.lessons)), head.class_ids)
+    if len(class_ids) < 2:
+        return []
+    rows = head.rows(features)
+    logits = np.stack([rows[:, head.class_ids == each].max(axis=1) for each in class_ids], axis=1)
+    by_class = [logits[labels == each] for each in class_ids]
+    means, counts = np.stack([own.mean(axis=0) for own in by_class]), np.array([len(own) for own in by_class])
+    deviations = np.concatenate([own - mean for own, mean in zip(by_class, means, strict=True)])
+    # One more shot with a variance of 1 speaks for a still scene, and for single shots.
+    variances = (_pairwise(deviations.T @ deviations) + 1) / (counts.sum() - len(counts) + 1)
+    errors = -_pairwise(means) / np.sqrt(variances * (1 / counts + 1 / counts[:, None]))
+    bar = math.sqrt(_SWAPPED_ERRORS**2 + 2 * math.log(math.comb(len(counts), 2)))  # more pairs give chance more tries
+    pairs, named = [], set[int]()
+    for first, second in sorted(np.argwhere(np.triu(errors, 1) > bar).tolist(), key=lambda at: -errors[tuple(at)]):
+        if not named & {first, second}:
+            named |= {first, second}
+            pairs.append((version.class_name(class_ids[first]), version.class_name(class_ids[second])))
+    return pairs
+
+
+def _pairwise(matrix: Array) -> Array:
+    """m[i,i] + m[j,j] − m[i,j] − m[j,i]"""
+    own = np.diag(matrix)
+    differences: Array = own + own[:, None] - matrix - matrix.T
+    return differences
+
+
+def _mistaken(version: Version, domain: str, features: Array, labels: Array) -> Pairs:
+    """Classes whose shots surely read as one that the lesson does not show, with that one. Their domain knows both.
+
+    With shots of both, `_swapped` judges. Without, they would drag the one class onto the other.
+    """
+    head, known_ids = version.head.linear, taught_ids(by_domain(version.lessons).get(name_key(domain), ()))
+    pairs, class_ids, not_shown = [], np.unique(head.class_ids), np.setdiff1d(known_ids, labels)
+    for class_id in np.intersect1d(np.intersect1d(labels, known_ids), class_ids).tolist():
+        shares = head.probabilities(features[labels == class_id], class_ids).mean(axis=0)
+        other = class_ids[shares.argmax()]
+        if shares.max() > _MISTAKEN_ODDS * shares[class_ids == class_id][0] and other in not_shown:
+            pairs.append((version.class_name(class_id), version.class_name(other)))
+    return pairs
 
 
 def check_twins(parent: Version, lesson: Shots) -> list[str]:
@@ -66,29 +110,80 @@ def check_twins(parent: Version, lesson: Shots) -> list[str]:
 def check_costs(source: Version, draft: Version) -> tuple[dict[str, float], list[str]]:
     """The points of accuracy that the draft costs each domain of the source, and an objection if that is much."""
     rest = {(lesson.ids, lesson.class_ids.tobytes()): lesson for lesson in draft.lessons}
-    kept = {
-        lesson: rest.pop(key) for lesson in source.lessons if (key := (lesson.ids, lesson.class_ids.tobytes())) in rest
-    }
-    before, after = Solved(tuple(kept), source.linear_for), Solved((*kept.values(), *rest.values()), draft.linear_for)
-    found = costs(before, after, source.spans) if kept else []
-    objections = [
-        f"About {cost.worst_share:.0%} of what was taught as {draft.class_name(cost.class_id)!r} in {cost.domain!r} "
-        f"would then read as {draft.class_name(cost.taken_by)!r}."
-        for cost in sorted(found, key=lambda cost: -cost.worst_share)
-        if cost.share > _MOST_LOST or cost.worst_share > _MOST_LOST_OF_A_CLASS
+    kept = {each: rest.pop(key) for each in source.lessons if (key := (each.ids, each.class_ids.tobytes())) in rest}
+    if not kept:
+        return {}, []
+    domains, points, objections = by_domain(kept).values(), {}, dict[float, str]()
+    draws = [_deviations(own, source.spans) for own in domains]
+    before = _drawn_answers(source, tuple(kept), (), draws)
+    after = _drawn_answers(draft, tuple(kept.values()), tuple(rest.values()), draws)
+    for own, was, now in zip(domains, before, after, strict=True):
+        domain, class_ids = own[0].domain, taught_ids(own)
+        losses = (was == class_ids[:, None]).mean(axis=1) - (now == class_ids[:, None]).mean(axis=1)
+        points[domain], worst = round(100 * max(float(losses.mean()), 0), 1), losses.argmax()
+        if losses.mean() > _MOST_LOST or losses[worst] > _MOST_LOST_OF_A_CLASS:
+            taken_by = int(np.bincount(now[worst], now[worst] != class_ids[worst]).argmax())
+            objections.setdefault(
+                losses[worst],
+                f"About {losses[worst]:.0%} of what was taught as {draft.class_name(class_ids[worst])!r} "
+                f"in {domain!r} would then read as {draft.class_name(taken_by)!r}.",
+            )
+    return points, [objections[max(objections)]] if objections else []
+
+
+def _drawn_answers(version: Version, lessons: Lessons, later: Lessons, draws: list[Array]) -> Iterator[Array]:
+    """[classes, draws] for each domain of `lessons`: the class id that a head of those and the `later` ones gives.
+
+    A head knows the very means that it was made from, errors and all, and would never seem to forget them. By how
+    much it flatters them shows when they are nudged along errors of their own, as in Stein's estimate of risk.
+    """
+    random = np.random.default_rng(1)
+    nudged = tuple(_nudged(lesson, version.spans, random) for lesson in lessons)
+    head, swayed = version.linear_for(lessons + later), version.linear_for(nudged + later)
+    for own, moved, deviations in zip(by_domain(lessons).values(), by_domain(nudged).values(), draws, strict=True):
+        means, offsets = means_of(own), head.rows(deviations) - head.bias
+        nudges = means_of(moved) - means
+        flattery = (swayed.rows(nudges) - swayed.bias - head.rows(nudges) + head.bias) * _FLATTERY / _NUDGE**2
+        yield np.stack([head.class_ids[(centre + offsets).argmax(axis=1)] for centre in head.rows(means) - flattery])
+
+
+def _nudged(lesson: Sums, spans: Spans, random: np.random.Generator) -> Sums:
+    errors = _unkept((lesson,), spans) / (lesson.counts[:, None] - 1).clip(1)  # [classes, blocks]; squared
+    sizes = np.repeat(np.sqrt(errors / widths_of(spans), dtype=np.float32), widths_of(spans), axis=1)
+    return replace(lesson, means=lesson.means + _NUDGE * sizes * random.standard_normal(sizes.shape, np.float32))
+
+
+def drawn_shots(lesson: Sums, spans: Spans) -> tuple[Array, Array]:
+    """Features and labels that stand in for those of a lesson from elsewhere."""
+    rows = np.repeat(np.arange(len(lesson.counts)), lesson.counts.clip(max=_DRAWS // 8))
+    deviations = _deviations((lesson,), spans)[np.arange(len(rows)) % _DRAWS]
+    centred = deviations - (rows[:, None] == rows) / np.bincount(rows)[rows] @ deviations
+    return lesson.means[rows] + centred, lesson.class_ids[rows]
+
+
+def _deviations(lessons: Lessons, spans: Spans) -> Array:
+    """[draws, features], the same each time."""
+    random, shares = np.random.default_rng(0), shares_of(lessons)
+    axes = np.concatenate([share**0.5 * lesson.axes for share, lesson in zip(shares, lessons, strict=True)])
+    spreads = np.repeat(np.sqrt(_unkept(lessons, spans) / _UNKEPT_AXES), widths_of(spans))
+    along, across = (random.standard_normal((_DRAWS, size), np.float32) for size in axes.shape)
+    deviations: Array = along @ axes + across * spreads
+    return deviations
+
+
+def _unkept(lessons: Lessons, spans: Spans) -> Array:
+    """[blocks]: the variance that lies along none of their axes."""
+    unkept: Array = shares_of(lessons) @ [
+        each.variances - per_block((each.axes**2).sum(axis=0), spans) for each in lessons
     ]
-    return {cost.domain: round(100 * max(cost.share, 0), 1) for cost in found}, objections[:1]
+    return unkept.clip(0)
 
 
 def costs_in_words(points: Mapping[str, float]) -> str:
-    lost = [
-        f"{domain!r} {points[domain]:.0f}"
-        for domain in sorted(points, key=points.__getitem__)[::-1]
-        if points[domain] >= 1
-    ]
-    if not lost:
-        return f"By their sums, it costs {quoted(points)} less than a point of accuracy."
-    return f"By their sums, it costs about these points of accuracy: {', '.join(lost)}."
+    worst_first = sorted(points, key=points.__getitem__)[::-1]
+    if lost := [f"{domain!r} {points[domain]:.0f}" for domain in worst_first if points[domain] >= 1]:
+        return f"By their sums, it costs about these points of accuracy: {', '.join(lost)}."
+    return f"By their sums, it costs {quoted(points)} less than a point of accuracy."
 
 
 def check_collapse(draft: Version, probabilities: Array, labels: Array) -> list[str]:
@@ -153,28 +248,17 @@ def shortcoming(trained: Origin, plain: Origin) -> str | None:
     return None
 
 
-def check_absent_classes(draft: Version, domain: str) -> list[str]:
-    shown = taught_ids(by_domain(draft.lessons)[name_key(domain)])
-    absent = [entry.name for entry in draft.classes if entry.id not in shown]
-    return [f"No pictures of {quoted(absent)} were taught in {domain!r}. Teach them there when you can."] * bool(
-        absent and not draft.knows_only_normal
-    )
-
-
-def check_lone_class(draft: Version) -> list[str]:
-    if draft.taught.sum() > 1 or draft.knows_only_normal:
-        return []
-    return [
-        f"It has seen only {draft.class_names[draft.taught.argmax()]!r}, so it cannot tell anything apart yet. "
-        "Teach it another class."
-    ]
-
-
-def check_replaced(parent: Version, draft: Version) -> list[str]:
-    count = len(parent.corrections) - len(draft.corrections)
-    return [f"Its shots give {count} corrected picture{'s' * (count > 1)} another label, which now counts."] * bool(
-        count
-    )
+def cautions_about(parent: Version, draft: Version, domain: str) -> Iterator[str]:
+    """What the lessons still lack, and which corrections this one has overruled."""
+    if not draft.knows_only_normal:
+        shown = taught_ids(by_domain(draft.lessons)[name_key(domain)])
+        if draft.taught.sum() <= 1:
+            only = draft.class_names[draft.taught.argmax()]
+            yield f"It has seen only {only!r}, so it cannot tell anything apart yet. Teach it another class."
+        elif absent := [entry.name for entry in draft.classes if entry.id not in shown]:
+            yield f"No pictures of {quoted(absent)} were taught in {domain!r}. Teach them there when you can."
+    if count := len(parent.corrections) - len(draft.corrections):
+        yield f"Its shots give {count} corrected picture{'s' * (count > 1)} another label, which now counts."
 
 
 def check_known(draft: Version, lesson: Shots, judged: Judged) -> list[str]:

@@ -7,16 +7,13 @@ import msgspec
 import numpy as np
 
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.core.names import clean_class_names, name_key, quoted
+from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.head.corrections import distinct_from
-from edge_fsdil.head.guard import drawn_shots
 from edge_fsdil.head.sums import Lessons, Sums
-from edge_fsdil.head.vote import Linear
-from edge_fsdil.learning.guard import check_costs, check_held_out, check_labels
-from edge_fsdil.learning.label_set import following
+from edge_fsdil.learning.edits import following, with_class_list
+from edge_fsdil.learning.guard import check_costs, check_held_out, check_labels, drawn_shots
 from edge_fsdil.learning.next_version import are_right, judged_pictures, percent
-from edge_fsdil.prompts.methods import PER_CLASS
-from edge_fsdil.versions.version import ClassEntry, Origin, Version
+from edge_fsdil.versions.version import Origin, Version
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Workbench
 
@@ -97,7 +94,7 @@ def _read_alike(one: Version, other: Version) -> bool:
 
 
 def _with_same_classes(own: Version, others: Sequence[Version]) -> list[Version]:
-    """Its own classes, and then the others' new ones by name."""
+    """Its own classes, and then the others' new ones by name. Each version keeps the texts that it learned with."""
     matches = [_matches(own, other) for other in others]
     new = {
         name_key(entry.name): entry
@@ -107,11 +104,12 @@ def _with_same_classes(own: Version, others: Sequence[Version]) -> list[Version]
     }
     ids = {key: own.next_class_id + index for index, key in enumerate(sorted(new))}
     classes = (*own.classes, *(msgspec.structs.replace(new[key], id=number) for key, number in ids.items()))
-    clean_class_names(entry.name for entry in classes)
-    versions = [_renumbered(own, classes, {entry.id: entry.id for entry in own.classes})]
+    versions = [with_class_list(own, classes, {})]
     for other, match in zip(others, matches, strict=True):
-        rest = {entry.id: ids[name_key(entry.name)] for entry in other.classes if entry.id not in match}
-        versions.append(_renumbered(other, classes, match | rest))
+        match |= {entry.id: ids[name_key(entry.name)] for entry in other.classes if entry.id not in match}
+        learned = {match[entry.id]: entry for entry in other.classes}
+        listed = [msgspec.structs.replace(learned.get(each.id, each), id=each.id, name=each.name) for each in classes]
+        versions.append(with_class_list(other, listed, match))
     return [replace(version, next_class_id=own.next_class_id + len(ids)) for version in versions]
 
 
@@ -126,32 +124,3 @@ def _matches(own: Version, other: Version) -> dict[int, int]:
             "If they mean the same, rename them with `edge-fsdil classes rename`. Otherwise load it into another home.",
         )
     return match | {class_id: class_id for class_id in renamed}
-
-
-def _renumbered(version: Version, classes: tuple[ClassEntry, ...], ids: dict[int, int]) -> Version:
-    """With all of `classes`, among which its own have these new `ids`, and keep the texts that they learned with."""
-
-    def head(old: Linear) -> Linear:
-        return replace(old, class_ids=np.array([ids[each] for each in old.class_ids.tolist()], np.int64))
-
-    def lesson(old: Sums) -> Sums:
-        new_ids = np.array([ids[each] for each in old.class_ids.tolist()], np.int64)
-        return replace(old, class_ids=new_ids).with_rows(np.argsort(new_ids))
-
-    rows = np.searchsorted([entry.id for entry in classes], [ids[entry.id] for entry in version.classes])
-    state = dict(version.state)
-    for name in (name for name in version.state if name.startswith(PER_CLASS)):
-        state[name] = np.zeros((len(classes), *state[name].shape[1:]), state[name].dtype)
-        state[name][rows] = version.state[name]
-    learned = {ids[entry.id]: entry for entry in version.classes}
-    return replace(
-        version,
-        classes=tuple(
-            msgspec.structs.replace(learned.get(each.id, each), id=each.id, name=each.name) for each in classes
-        ),
-        state=state,
-        own_head=head(version.own_head),
-        former_head=version.former_head and head(version.former_head),
-        lessons=tuple(map(lesson, version.lessons)),
-        corrections=tuple(replace(point, class_id=ids[point.class_id]) for point in version.corrections),
-    )

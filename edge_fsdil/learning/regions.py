@@ -2,12 +2,12 @@
 
 import itertools
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.learning.next_version import Learned, learn
+from edge_fsdil.learning.report import Tighter
 from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, details_of, share_a_scene
 from edge_fsdil.pictures.region import Region
 from edge_fsdil.prompts.methods import METHODS
@@ -21,14 +21,6 @@ _TELLING = 0.5  # of the cell in which two classes differ most
 _MARGIN, _LEAST_SIDE = 1, 5  # in cells
 _MOST_AREA = 0.5
 _LEAST_GAIN, _MOST_LOSS = 0.1, 0.75  # in the share that is right; of the cross-entropy as it was
-
-
-class Tighter(NamedTuple):
-    """A part of the view's picture, with the shares of the held-out shots' views that are right without and with it."""
-
-    part: Region
-    before: float
-    after: float
 
 
 def with_found_region(version: Version, shots: Shots, bench: Workbench) -> tuple[Version, Shots]:

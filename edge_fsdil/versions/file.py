@@ -14,23 +14,25 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from edge_fsdil.core.arrays import Arrays, checksum
+from edge_fsdil.core.arrays import Array, Arrays, checksum
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.head.corrections import Point
-from edge_fsdil.head.sums import Outline, Sums
-from edge_fsdil.head.tuning import Tuning
-from edge_fsdil.head.vote import Linear
-from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.model.readout import Blocks
-from edge_fsdil.pictures.region import Region
-from edge_fsdil.versions.migration import migrated
-from edge_fsdil.versions.version import ClassEntry, Origin, Version
+from edge_fsdil.core.limits import MAX_CORRECTIONS, MAX_PROMPT_SLOTS
+from edge_fsdil.head.corrections import SKETCH_WIDTH
+from edge_fsdil.head.trial import STRANGERS
+from edge_fsdil.head.vote import SCALES
+from edge_fsdil.model.readout import patch_channels, standard_blocks
+from edge_fsdil.versions.migration import former_checksum, migrated
+from edge_fsdil.versions.version import Origin, Version
 
 FORMAT = 4
 PART_SUFFIX = ".part"
+CHOOSE_ANOTHER = "Choose another version from `edge-fsdil history`, or load a backup."
 _WEIGHTS = "backbone."
 _HALVED = ("means", "axes", "patch_covariance")  # most of a lesson, and FP16 is plenty for them
+# What the manifest says of each record, after the summary. A record's arrays are its part.
+_OF_VERSION = ("backbone", "region", "classes", "next_class_id", "method", "blocks", "tuning")
+_OF_LESSON = ("domain", "trials", "ids", "absorbed", "outlines", "rotation")
+_OF_CORRECTION = ("domain", "class_id", "reach", "number")  # as a row, since there may be thousands
 
 Note = TypeVar("Note")
 Digest = str
@@ -40,6 +42,10 @@ class DamagedError(EdgeFsdilError):
     """A file that is not what was written."""
 
 
+class UnreadableError(EdgeFsdilError):
+    """The system did not hand a file over, which says nothing about what it holds."""
+
+
 class Summary(msgspec.Struct, frozen=True):
     """What the manifests of all formats have."""
 
@@ -47,35 +53,6 @@ class Summary(msgspec.Struct, frozen=True):
     parent: int | None
     origin: Origin
     parts: dict[str, Digest] = {}  # none before format 4
-
-
-class _LessonEntry(msgspec.Struct, frozen=True):
-    domain: str
-    trials: int
-    ids: tuple[int, ...]
-    absorbed: tuple[str, ...]
-    outlines: tuple[Outline, ...]
-    rotation: int | None = None
-
-
-class _CorrectionEntry(msgspec.Struct, frozen=True, array_like=True):
-    domain: str
-    class_id: int
-    reach: float
-    number: int | None
-
-
-class _Manifest(Summary, frozen=True, kw_only=True):
-    backbone: Backbone
-    region: Region | None
-    classes: tuple[ClassEntry, ...]
-    next_class_id: int
-    method: str | None
-    blocks: Blocks
-    tuning: Tuning
-    lessons: tuple[_LessonEntry, ...]
-    corrections: tuple[_CorrectionEntry, ...]
-    found_region: Region | None = None
 
 
 def require_known_format(found: int, place: Path) -> None:
@@ -116,9 +93,15 @@ def read_version(path: Path) -> Version:
             return migrated(format, manifest, _widened(tensors))
         held: dict[str, Arrays] = {}
         for name, tensor in tensors.items():
-            held.setdefault(name.partition("/")[0], {})[name.partition("/")[2]] = tensor
-        described = msgspec.json.decode(manifest, type=_Manifest)
-        return _assembled(described, {name: _part(path, own, held.get(name)) for name, own in described.parts.items()})
+            part, _, field = name.partition("/")
+            held.setdefault(part, {})[field] = tensor
+        digests = msgspec.json.decode(manifest, type=Summary).parts
+        parts = {name: _part(path, digest, held.get(name)) for name, digest in digests.items()}
+        described = msgspec.json.decode(manifest)
+        points = [dict(zip(_OF_CORRECTION, row, strict=True)) for row in described["corrections"]]
+        for kind, entries in (("lessons", described["lessons"]), ("corrections", points)):
+            described[kind] = [entry | parts[f"{kind}.{at}"] for at, entry in enumerate(entries)]
+        return msgspec.convert(described | parts, Version)
 
 
 def read_note(path: Path, kind: type[Note]) -> Note:
@@ -137,42 +120,75 @@ def version_bytes(path: Path) -> int:
 
 def read_bundled_weights(path: Path) -> Arrays:
     with _opened(path) as (file, _):
-        return {
-            name.removeprefix(_WEIGHTS): file.get_tensor(name)
-            for name in sorted(file.keys())
-            if name.startswith(_WEIGHTS)
-        }
+        names = [name for name in sorted(file.keys()) if name.startswith(_WEIGHTS)]
+        return {name.removeprefix(_WEIGHTS): file.get_tensor(name) for name in names}
+
+
+def is_coherent(version: Version) -> bool:
+    """Whether its parts fit together. A checksum shows that a file is as it was written, not that it is right."""
+    architecture, tokens, lessons = version.backbone.architecture, version.prompts.tokens, version.lessons
+    records = filter(None, (version.own_head, version.former_head, *lessons))
+    return bool(
+        version.blocks in (standard_blocks(architecture), standard_blocks(architecture)[-1:])
+        and (np.diff(version.class_ids) > 0).all()
+        and tokens.ndim == (3 if version.prompts.keys is None else 4)
+        and tokens.shape[-3] <= architecture.image.layers
+        and 1 <= tokens.shape[-2] <= MAX_PROMPT_SLOTS
+        and all(array.shape == shape and np.isfinite(array).all() for array, shape in _due_shapes(version))
+        and all(each.class_ids.ndim == 1 and np.isin(each.class_ids, version.class_ids).all() for each in records)
+        and all(each.ids and len(each.counts) and (each.variances >= 0).all() for each in lessons)
+        and all((each.counts > 0).all() and (each.pictures > 0).all() for each in lessons)
+        and len(version.corrections) <= MAX_CORRECTIONS
+        and all(point.sketch.shape == (len(version.blocks) * SKETCH_WIDTH,) for point in version.corrections)
+        and all(point.class_id in version.class_ids for point in version.corrections)
+    )
+
+
+def _due_shapes(version: Version) -> Iterator[tuple[Array, tuple[int, ...]]]:
+    """Each array that must be finite, with the shape that it must have."""
+    architecture, prompts = version.backbone.architecture, version.prompts
+    features, blocks, channels = version.spans[-1].stop, len(version.blocks), patch_channels(architecture.image.width)
+    yield prompts.tokens, (*prompts.tokens.shape[:-1], architecture.image.width)
+    if prompts.keys is not None:
+        yield prompts.keys, (len(prompts.tokens), architecture.embedding_width)
+    for head, width in ((version.own_head, architecture.embedding_width), (version.former_head, features)):
+        if head:
+            yield head.weight, (head.class_ids.size, width)
+            yield head.bias, (head.class_ids.size,)
+    for lesson in version.lessons:
+        rows = lesson.class_ids.size
+        yield from ((array, (rows,)) for array in (lesson.pictures, lesson.counts, lesson.usuals))
+        yield lesson.means, (rows, features)
+        yield lesson.spreads, (rows, blocks)
+        yield lesson.variances, (blocks,)
+        yield lesson.axes, (lesson.axes.size // features, features)
+        yield lesson.strangers, (STRANGERS,)
+        if lesson.has_patches:
+            yield lesson.patch_mean, (channels,)
+            yield lesson.patch_covariance, (channels, channels)
+        if lesson.trials:
+            yield lesson.losses, (blocks + 1, len(SCALES))
 
 
 def _taken_apart(version: Version) -> tuple[dict[str, str], dict[str, tuple[Digest, Arrays]]]:
     """The header, and each part's tensors by its name."""
     records = {name: getattr(version, name) for name in ("prompts", "own_head", "former_head")}
-    records |= {
-        f"{kind}.{at}": each for kind in ("lessons", "corrections") for at, each in enumerate(getattr(version, kind))
-    }
-    parts = {}
-    for name, fields in (
-        {"state": version.state} | {name: vars(each) for name, each in records.items() if each}
-    ).items():
-        tensors = {
-            field: np.asarray(value, np.float16 if field in _HALVED else None, order="C")
-            for field, value in fields.items()
-            if isinstance(value, np.ndarray)
-        }
-        parts[name] = _digest(tensors), tensors
-    described = vars(version) | {"parts": {name: digest for name, (digest, _) in parts.items()}}
-    manifest = msgspec.json.encode(msgspec.convert(described, _Manifest, from_attributes=True))
+    records |= {f"lessons.{at}": lesson for at, lesson in enumerate(version.lessons)}
+    records |= {f"corrections.{at}": point for at, point in enumerate(version.corrections)}
+    parts = {"state": _as_part(version.state)} | {name: _as_part(vars(each)) for name, each in records.items() if each}
+    digests = {name: digest for name, (digest, _) in parts.items()}
+    described = msgspec.structs.asdict(Summary(version.number, version.parent, version.origin, digests))
+    described |= {name: getattr(version, name) for name in _OF_VERSION}
+    described["lessons"] = [{name: getattr(lesson, name) for name in _OF_LESSON} for lesson in version.lessons]
+    described["corrections"] = [[getattr(point, name) for name in _OF_CORRECTION] for point in version.corrections]
+    manifest = msgspec.json.encode(described | {"found_region": version.found_region})
     return {"format": str(FORMAT), "manifest": manifest.decode(), "sha256": _checksum(FORMAT, manifest, {})}, parts
 
 
-def _assembled(manifest: _Manifest, parts: dict[str, dict[str, Any]]) -> Version:
-    described: dict[str, Any] = msgspec.structs.asdict(manifest)
-    del described["parts"]
-    for name, kind in (("lessons", Sums), ("corrections", Point)):
-        entries = map(msgspec.structs.asdict, described[name])
-        described[name] = tuple(kind(**entry, **parts[f"{name}.{at}"]) for at, entry in enumerate(entries))
-    described |= {name: Linear(**parts[name]) for name in ("own_head", "former_head") if name in parts}
-    return Version(**described, state=parts["state"], prompts=Prompts(**parts["prompts"]))
+def _as_part(fields: dict[str, Any]) -> tuple[Digest, Arrays]:
+    arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+    tensors = {name: np.asarray(each, np.float16 if name in _HALVED else None, "C") for name, each in arrays.items()}
+    return _digest(tensors), tensors
 
 
 def _part(path: Path, digest: Digest, held: Arrays | None) -> Arrays:
@@ -191,8 +207,10 @@ def _digest(tensors: Arrays) -> Digest:
 
 
 def _checksum(format: int, manifest: bytes, tensors: Arrays) -> str:
-    """From format 2 on it covers the format's number, and from 4 on the manifest vouches for the tensors."""
-    return checksum(manifest if format == 1 else b"%d %b" % (format, manifest), tensors.items() if format < 4 else ())
+    """The manifest vouches for the tensors."""
+    return (
+        former_checksum(format, manifest, tensors) if format < FORMAT else checksum(b"%d %b" % (format, manifest), ())
+    )
 
 
 def _own_tensors(file: Any) -> Arrays:
@@ -214,14 +232,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
             require_known_format(found, path)
             yield file, header
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as error:
-        if isinstance(error, OSError) and path.is_file():  # it may pass, and says nothing about the content
-            raise EdgeFsdilError(
-                f"Cannot read {path}: {summarize(error)}.", "Check the disk, and try again."
-            ) from error
-        raise DamagedError(
-            f"{path} is damaged or is not a version ({summarize(error)}).",
-            "Choose another version from `edge-fsdil history`, or load a backup.",
-        ) from error
+        if isinstance(error, OSError) and path.is_file():
+            cause = f"Cannot read {path}: {summarize(error)}."
+            raise UnreadableError(cause, "Check the disk, and try again.") from error
+        raise DamagedError(f"{path} is damaged or is not a version ({summarize(error)}).", CHOOSE_ANOTHER) from error
 
 
 def _has_flipped_format(file: Any, header: dict[str, str]) -> bool:

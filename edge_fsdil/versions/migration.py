@@ -5,7 +5,6 @@ their shots could be solved for, and its corrections become sketches.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,15 +12,13 @@ import numpy as np
 from edge_fsdil.core.arrays import Array, Arrays, checksum
 from edge_fsdil.core.names import name_key
 from edge_fsdil.head.corrections import SKETCH_WIDTH, Point, sketch_of
-from edge_fsdil.head.sums import Outline, Sums, leading_axes, per_block, stacked_axes
+from edge_fsdil.head.sums import Outline, Sums, by_domain, leading_axes, per_block, stacked_axes
 from edge_fsdil.head.trial import STRANGERS
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear
-from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.model.readout import Block, Blocks, spans_of, standard_blocks
+from edge_fsdil.model.readout import Blocks, spans_of, standard_blocks
 from edge_fsdil.pictures.region import Region
-from edge_fsdil.versions.version import ClassEntry, Origin, Version, outline
+from edge_fsdil.versions.version import Version, outline
 
 # These formats met no strangers and no views, so they get what CLIP's commonly show.
 _VIEW_DISTANCES = {"grid": 0.17, "maximum": 0.03, "embedding": 0.05}  # squared
@@ -43,17 +40,15 @@ class _Entry(msgspec.Struct):
 
 
 class _Manifest(msgspec.Struct):
-    number: int
-    parent: int | None
-    origin: Origin
-    backbone: Backbone
-    region: Region | None
-    classes: tuple[ClassEntry, ...]
-    next_class_id: int
-    method: str | None
+    """What it has beside the fields of a version."""
+
     statistics: tuple[_Entry, ...]
     blocks: Blocks = ()  # format 1 read only the embedding
     head_blocks: Blocks = ()
+
+
+def former_checksum(format: int, manifest: bytes, tensors: Arrays) -> str:
+    return checksum(manifest if format == 1 else b"%d %b" % (format, manifest), tensors.items())
 
 
 def migrated(format: int, described: bytes, tensors: Arrays) -> Version:
@@ -61,41 +56,33 @@ def migrated(format: int, described: bytes, tensors: Arrays) -> Version:
     for name, tensor in tensors.items():
         part, field = name.split(".", 1) if name.startswith("state.") else name.rsplit(".", 1)
         parts.setdefault(part, {})[field] = tensor
-    standard = standard_blocks(manifest.backbone.architecture)
+    trained = {"state": parts.get("state", {}), "prompts": parts["prompts"]}
+    trained["own_head"] = parts["own_head" if format > 1 else "head"]
+    version = msgspec.convert(msgspec.json.decode(described) | trained | {"blocks": (), "tuning": {}}, Version)
+    standard = standard_blocks(version.backbone.architecture)
     blocks = (manifest.blocks or standard[-1:]) if manifest.statistics else standard
-    records = [
-        (each, parts[f"statistics.{at}"], parts.get(f"patches.{at}")) for at, each in enumerate(manifest.statistics)
-    ]
-    taught = [
-        class_id for _, record, _ in records if "pulls" not in record for class_id in record["class_ids"].tolist()
-    ]
 
+    records = [parts[f"statistics.{at}"] for at in range(len(manifest.statistics))]
+    taught = [class_id for record in records if "pulls" not in record for class_id in record["class_ids"].tolist()]
     lessons, points = [], list[Point]()
-    for entry, record, patches in records:
-        sums = _sums(entry, record, patches, blocks)
+    for at, (entry, record) in enumerate(zip(manifest.statistics, records, strict=True)):
+        sums = _sums(entry, record, parts.get(f"patches.{at}"), blocks)
         if "pulls" in record:  # corrections, which also stood in for a lesson of any class that had none
             points += _points(sums, record.get("dropped"), blocks)
             sums = sums.with_rows(~np.isin(sums.class_ids, taught))
-        lessons += [sums] * bool(len(sums.class_ids))
-    if points and manifest.origin.action == "correct":
-        points[-1] = replace(points[-1], number=manifest.number)
+        if len(sums.class_ids):
+            lessons.append(sums)
+    if points and version.origin.action == "correct":
+        points[-1] = replace(points[-1], number=version.number)
 
     head = _widened(Linear(**parts["head"]), manifest.head_blocks or standard[-1:], blocks)
     if format == 3 and points:  # after a row for each class in each domain, it had one for each correction
-        whole = len({name_key(lesson.domain) for lesson in lessons}) * len(np.unique(head.class_ids))
+        whole = len(by_domain(lessons)) * len(np.unique(head.class_ids))
         head = Linear(*(rows[: max(whole, len(rows) - len(points))] for rows in vars(head).values()))
-    kept: dict[str, Any] = {name: getattr(manifest, name) for name in manifest.__struct_fields__[:-3]}
-    return Version(
-        **kept,
-        state=parts.get("state", {}),
-        prompts=Prompts(**parts["prompts"]),
-        own_head=Linear(**parts["own_head"]) if format > 1 else _own_head_of(Linear(**parts["head"]), manifest.method),
-        blocks=blocks,
-        tuning=Tuning(),
-        lessons=tuple(lessons),
-        corrections=tuple(points),
-        former_head=head if lessons else None,
-    )
+    if format == 1:
+        version = replace(version, own_head=_own_head_of(version.own_head, version.method))
+    version = replace(version, blocks=blocks, lessons=tuple(lessons), corrections=tuple(points))
+    return replace(version, former_head=head) if lessons else version
 
 
 def _sums(entry: _Entry, record: Arrays, patches: Arrays | None, blocks: Blocks) -> Sums:
@@ -148,12 +135,10 @@ def _view_distances(blocks: Blocks) -> Array:
     return np.array([_VIEW_DISTANCES[block.kind] for block in blocks], np.float32)
 
 
-def _widened(head: Linear, read: tuple[Block, ...], blocks: Blocks) -> Linear:
+def _widened(head: Linear, read: Blocks, blocks: Blocks) -> Linear:
     """From the blocks that it read to all of them."""
-    weight, places = (
-        np.zeros((len(head.weight), spans_of(blocks)[-1].stop)),
-        dict(zip(blocks, spans_of(blocks), strict=True)),
-    )
+    spans = spans_of(blocks)
+    weight, places = np.zeros((len(head.weight), spans[-1].stop)), dict(zip(blocks, spans, strict=True))
     for block, span in zip(read, spans_of(read), strict=True):
         weight[:, places[block]] = head.weight[:, span]
     return Linear.of(weight, head.class_ids, head.bias)

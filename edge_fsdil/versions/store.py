@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,16 +15,8 @@ import msgspec
 from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
 from edge_fsdil.core.files import locked, make_private_folder, stamp_of, write_atomically, writing
 from edge_fsdil.core.paths import CONFIG_FILE, LANDMARKS_FOLDER, StrPath, home_path
-from edge_fsdil.versions.file import (
-    FORMAT,
-    PART_SUFFIX,
-    DamagedError,
-    Summary,
-    encode_in_parts,
-    read_summary,
-    read_version,
-    require_known_format,
-)
+from edge_fsdil.versions import file as version_file
+from edge_fsdil.versions.file import CHOOSE_ANOTHER, FORMAT, PART_SUFFIX, DamagedError, Summary, UnreadableError
 from edge_fsdil.versions.version import Origin, Version
 
 KEPT_VERSIONS = 10
@@ -31,15 +24,10 @@ CORRECTION, DROPPING, RENAMING = "correct", "drop correction", "rename class"  #
 POINTER_FILE, STEP_DOWN_FILE, VERSIONS_FOLDER = "active.json", "fp32-only.txt", "versions"
 _PIN = ".pinned"
 _READ_PAUSES = (0.0, 0.02, 0.1)  # seconds before each try
-_CHOOSE_ANOTHER = "Choose another version from `edge-fsdil history`, or load a backup."
 
 Content = TypeVar("Content", Version, Summary)
 
 log = logging.getLogger(__name__)
-
-
-class UnreadableError(EdgeFsdilError):
-    """The system did not hand a file over, which says nothing about what it holds."""
 
 
 class _Stamp(msgspec.Struct):
@@ -74,15 +62,15 @@ class Home:
             )
 
     def numbers(self) -> list[int]:
-        files = self._versions_path.glob("[0-9]*.safetensors")
-        return sorted(int(file.stem) for file in files if file.stem.isdecimal() and self._is_named_as_ours(file))
+        files = (file for file in self._versions_path.glob("[0-9]*.safetensors") if file.stem.isdecimal())
+        return sorted(int(file.stem) for file in files if file == self.version_path(int(file.stem)))
 
     def version_path(self, number: int) -> Path:
         return self._versions_path / f"{number:06d}.safetensors"
 
     def read(self, number: int) -> Version:
         """Raises `DamagedError` or `UnreadableError`."""
-        return self._read(number, read_version)
+        return self._read(number, version_file.read_version)
 
     def pointer(self) -> Pointer:
         """Cheap enough to read before every frame."""
@@ -97,7 +85,9 @@ class Home:
     def active(self) -> Version:
         """The version that the pointer names or, if that cannot be had, the best stand-in."""
         pointer, failures = self.pointer(), list[EdgeFsdilError]()
-        for number in self._candidates(pointer):
+        # A damaged version gives way to its ancestors. A pointer to nothing says little about those.
+        ancestors = pointer.way_back if self.version_path(pointer.version).exists() else ()
+        for number in chain([pointer.version], ancestors, self._without_objections()):
             try:
                 version = self.read(number)
             except (DamagedError, UnreadableError) as error:
@@ -212,15 +202,12 @@ class Home:
             try:
                 content = reader(path)
                 break
-            except EdgeFsdilError as error:
-                if not path.exists():
-                    raise DamagedError(f"{path} is missing.", _CHOOSE_ANOTHER) from error
-                if not isinstance(error.__cause__, OSError):
-                    # A newer release raises the pointer's format too, so here a newer format is a flipped bit.
-                    raise DamagedError(error.cause, _CHOOSE_ANOTHER) from error
+            except UnreadableError as error:
                 refusal = error
+            except EdgeFsdilError as error:  # a newer release raises the pointer's format too, so that is a flipped bit
+                raise DamagedError(error.cause if path.exists() else f"{path} is missing.", CHOOSE_ANOTHER) from error
         else:
-            raise UnreadableError(refusal.cause, refusal.next_step)
+            raise refusal
         if content.number != number or (content.parent is not None and content.parent >= number):
             raise DamagedError(
                 f"{path} holds version {content.number} of some home, not version {number} of this one.",
@@ -230,16 +217,9 @@ class Home:
 
     def _manifest(self, number: int) -> Summary | None:
         try:
-            return self._read(number, read_summary)
+            return self._read(number, version_file.read_summary)
         except (DamagedError, UnreadableError):
             return None
-
-    def _candidates(self, pointer: Pointer) -> Iterator[int]:
-        """A damaged version gives way to its ancestors. A pointer to nothing says little about those."""
-        yield pointer.version
-        if self.version_path(pointer.version).exists():
-            yield from pointer.way_back
-        yield from self._without_objections()
 
     def _without_objections(self) -> Iterator[int]:
         """Newest first."""
@@ -263,7 +243,7 @@ class Home:
     def _pointer_in(self, path: Path) -> Pointer | None:
         try:
             content = path.read_bytes()
-            require_known_format(msgspec.json.decode(content, type=_Stamp).format, self.path)
+            version_file.require_known_format(msgspec.json.decode(content, type=_Stamp).format, self.path)
             return msgspec.json.decode(content, type=Pointer)
         except (FileNotFoundError, msgspec.MsgspecError, UnicodeDecodeError):
             return None
@@ -278,19 +258,17 @@ class Home:
                 "Start one with `edge-fsdil init --classes a,b`, or name another home with --home.",
             )
         with suppress(DamagedError):
-            read_summary(self.version_path(numbers[-1]))  # refuses a home that a newer release has written to
+            version_file.read_summary(self.version_path(numbers[-1]))  # refuses a newer release's home
         number = next(self._without_objections(), numbers[-1])
         return Pointer(FORMAT, number, self._line_from(number, ())[1:])
 
     def _prune(self) -> None:
         """Lessons are counted apart from small changes, so that no run of those pushes them out."""
         pointer, numbers = self.pointer(), self.numbers()
-        manifests = {number: manifest for number in numbers if (manifest := self._manifest(number))}
+        all_lessons = {each.number: each for each in map(self._manifest, numbers) if each and _is_lesson(each.origin)}
         kept = {numbers[0], pointer.version, *filter(self.is_pinned, numbers)}
         for line in (numbers[::-1], pointer.way_back):
-            lessons = [
-                manifests[number] for number in line if number in manifests and is_lesson(manifests[number].origin)
-            ]
+            lessons = [all_lessons[number] for number in line if number in all_lessons]
             first = [lesson for lesson in lessons if not lesson.origin.objections][-1:]
             kept |= {*line[:KEPT_VERSIONS], *(lesson.number for lesson in lessons[:KEPT_VERSIONS] + first)}
             kept |= {lesson.parent for lesson in lessons[:1] if lesson.parent is not None}  # so that it can be undone
@@ -322,7 +300,7 @@ class Home:
 
     def _write(self, version: Version) -> None:
         """Only the parts that are new, or damaged."""
-        content, parts = encode_in_parts(version)
+        content, parts = version_file.encode_in_parts(version)
         for name, part in parts.items():
             if (stamp := stamp_of(self._versions_path / name)) is None or stamp[0] != part:
                 write_atomically(self._versions_path / name, part)
@@ -338,9 +316,6 @@ class Home:
         with suppress(EdgeFsdilError):  # the change has happened
             write_atomically(self._copy_path, content)
 
-    def _is_named_as_ours(self, file: Path) -> bool:
-        return file == self.version_path(int(file.stem))
-
     def _unreadable(self, error: OSError) -> EdgeFsdilError:
         return UnreadableError(f"Cannot read the home {self.path}: {summarize(error)}.", cure_for(error))
 
@@ -350,6 +325,6 @@ def _warn_once(words: str) -> None:
     log.warning("%s", words)
 
 
-def is_lesson(origin: Origin) -> bool:
+def _is_lesson(origin: Origin) -> bool:
     """Learned from pictures here or loaded from elsewhere, and so not made again in a moment."""
     return origin.action in ("load", "adopt", "merge") or (origin.images > 0 and origin.action != CORRECTION)

@@ -196,10 +196,8 @@ class Version:
 
     def linear_for(self, lessons: Lessons) -> Linear:
         """What its method makes of these."""
-        is_trained_alone = self.method not in (None, DEFAULT_METHOD, SUMS_ONLY) and self.own_head.knows(
-            taught_ids(lessons)
-        )
-        if is_trained_alone or not lessons:
+        is_voting = self.method in (None, DEFAULT_METHOD, SUMS_ONLY) or not self.own_head.knows(taught_ids(lessons))
+        if not (is_voting and lessons):
             return self.own_head
         class_ids = self.class_ids[self.taught] if self.knows_only_normal else self.class_ids
         return voted(lessons, self.own_head, class_ids, self.spans, self.tuning, self.stops_early)

@@ -90,9 +90,7 @@ class Shots:
         self.places = np.arange(len(labels))  # among the whole, with which a part shares the next three
         self._decoded: dict[int, Array] = {}
         self.doubts: dict[int, str | None] = {}  # of those that were decoded
-        self.seen: dict[
-            str, dict[tuple[int, int], tuple[Array, Array]]
-        ] = {}  # the workbench's, by prompts, place and view
+        self.seen: dict[str, dict[tuple[int, int], tuple[Array, Array]]] = {}  # features, by prompts, place and view
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,7 +1,7 @@
 """The frozen towers as learning sees them, opened when first needed."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -57,14 +57,9 @@ class Workbench:
         """Their features and patches."""
         return version.see(self._deployed, images)
 
-    def encode(self, version: Version, shots: Shots, stage: str, views: int = 1) -> Encoded:
-        return self._encode(version, shots, views, partial(self._advance, stage, 0, len(shots)))
-
     def in_turn(self, version: Version, shots: Shots, stage: str) -> Iterator[Encoded]:
         """Of any number of pictures, some at a time."""
-        for part in chunks(len(shots), _AT_ONCE):
-            some = shots.part(np.arange(part.start, part.stop))
-            yield self._encode(version, some, 1, partial(self._advance, stage, part.start, len(shots)))
+        return (self.encode(version, shots, stage, part=part) for part in chunks(len(shots), _AT_ONCE))
 
     def strangers(self, version: Version, beside: Shots) -> Encoded:
         """Drawn pictures of nothing that anyone would teach."""
@@ -72,24 +67,26 @@ class Workbench:
         drawn = [Crop(stranger_picture(seed, size), part=part) for seed in range(STRANGERS)]
         shots = Shots(version, {version.class_names[0]: drawn})
         shots.places, shots.seen = -1 - shots.places, beside.seen  # so that a lesson's phases read them once
-        return self._encode(version, shots, 1, lambda done: None)
+        return self.encode(version, shots, None)
 
-    def _advance(self, stage: str, start: int, total: int, done: int) -> None:
-        self.progress(stage, start + done, total)
-
-    def _encode(self, version: Version, shots: Shots, views: int, advance: Callable[[int], None]) -> Encoded:
+    def encode(
+        self, version: Version, shots: Shots, stage: str | None, views: int = 1, part: slice = slice(None)
+    ) -> Encoded:
         """As far as there is room, no picture goes through the tower twice under the same prompts."""
-        kept = shots.seen.setdefault(checksum(b"", [("", version.prompts.tokens)]), {})
-        keys = [(place, view) for place in shots.places.tolist() for view in range(views)]
-        seen = {key: kept[key] for key in keys if key in kept}
-        unread = [at for at, key in enumerate(keys) if key not in seen]
-        for some in (unread[part] for part in chunks(len(unread), self.config.image_chunk)):
-            images = np.stack([view_of(shots.pixels(at // views), at % views) for at in some])
-            for at, features, patches in zip(some, *self.see(version, images), strict=True):
-                seen[keys[at]] = features, patches.astype(np.float16)
+        kept, indices = (
+            shots.seen.setdefault(checksum(b"", [("", version.prompts.tokens)]), {}),
+            range(len(shots))[part],
+        )
+        seen = {(at, view): kept.get((shots.places[at], view)) for at, view in product(indices, range(views))}
+        unread = [key for key, found in seen.items() if found is None]
+        for some in (unread[chunk] for chunk in chunks(len(unread), self.config.image_chunk)):
+            images = np.stack([view_of(shots.pixels(at), view) for at, view in some])
+            for (at, view), features, patches in zip(some, *self.see(version, images), strict=True):
+                seen[at, view] = found = features, patches.astype(np.float16)
                 if len(kept) * (features.nbytes + patches.nbytes) < _MOST_KEPT_BYTES:
-                    kept[keys[at]] = seen[keys[at]]
-            advance((some[-1] + 1) // views)
-        features, patches = (np.stack(each) for each in zip(*map(seen.__getitem__, keys), strict=True))
-        features, patches = (each.reshape(len(shots), views, *each.shape[1:]) for each in (features, patches))
-        return Encoded(features, patches, version.class_ids[shots.labels])
+                    kept[shots.places[at], view] = found
+            if stage:
+                self.progress(stage, at + (view + 1) // views, len(shots))
+        features, patches = (np.stack(each) for each in zip(*seen.values(), strict=True))
+        features, patches = (each.reshape(len(indices), views, *each.shape[1:]) for each in (features, patches))
+        return Encoded(features, patches, version.class_ids[shots.labels[part]])
