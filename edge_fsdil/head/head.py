@@ -11,7 +11,8 @@ import numpy as np
 from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
 from edge_fsdil.head.corrections import SKETCH_WIDTH, Points, correction_inputs, nearest_correction, sketch_of
 from edge_fsdil.head.novelty import FAR, Gauge, gauge_inputs, gauges_of, novelties, scores
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, taught_ids, windows_of
+from edge_fsdil.head.patches import windows_of
+from edge_fsdil.head.sums import Lessons, Spans, by_domain, taught_ids
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear
 

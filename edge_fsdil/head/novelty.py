@@ -12,17 +12,8 @@ from functools import cache
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
-from edge_fsdil.head.sums import (
-    Lessons,
-    Spans,
-    by_domain,
-    means_of,
-    pooled,
-    pooled_patches,
-    shares_of,
-    taught_ids,
-    windows_of,
-)
+from edge_fsdil.head.patches import around_patches, windows_of
+from edge_fsdil.head.sums import Lessons, Spans, by_domain, means_of, pooled, pooled_patches, shares_of, taught_ids
 from edge_fsdil.head.tuning import Tuning
 
 FAR = 1e4  # further than any two pictures are apart, and within FP16
@@ -66,15 +57,6 @@ class Gauge:
         each = scores(np, given, features, windows.swapaxes(0, 1))[0]
         around = around_patches(each, math.isqrt(patches.shape[1]))
         return novelties(np, given, whole, limits).item(), novelties(np, given, around, limits)
-
-
-def around_patches(values: Array, side: int) -> Array:
-    """[windows] → [side, side]: for each patch, the mean of the windows that hold it."""
-    if side == 1:
-        return values.reshape(1, 1)
-    grid = np.pad(values.reshape(side - 1, side - 1), 1, "edge")
-    means: Array = windows_of(grid.reshape(1, -1, 1)).reshape(side, side)
-    return means
 
 
 def gauge_inputs(gauges: Sequence[Gauge]) -> Arrays:

@@ -3,15 +3,15 @@
 N: shots, V: views, C: classes, F: features, K: blocks.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, Tensor, evenly, normalize
+from edge_fsdil.core.arrays import Array, evenly, normalize
 from edge_fsdil.core.names import name_key
+from edge_fsdil.head.patches import mean_and_covariance, windows_of
 from edge_fsdil.head.tuning import Tuning
 
 FEWEST_SHARED = 3  # pictures behind a mean that leaves the device
@@ -114,23 +114,6 @@ def widths_of(spans: Spans) -> list[int]:
 def per_block(values: Array, spans: Spans) -> Array:
     """[…, F] → their sums […, K]"""
     return np.add.reduceat(values, [span.start for span in spans], axis=-1)
-
-
-def windows_of(patches: Tensor) -> Tensor:
-    """[pictures, patches, channels] → [pictures, windows, channels]: overlapping means of 2 × 2, which are quieter."""
-    side, channels = math.isqrt(patches.shape[1]), patches.shape[2]
-    if side == 1:
-        return patches
-    grid = patches.reshape(-1, side, side, channels)
-    grid = grid[:, 1:] + grid[:, :-1]
-    return ((grid[:, :, 1:] + grid[:, :, :-1]) / 4).reshape(-1, (side - 1) ** 2, channels)
-
-
-def mean_and_covariance(windows: Array) -> tuple[Array, Array]:
-    """With no note of where any of them lay."""
-    rows = windows.reshape(-1, windows.shape[-1])
-    deviations = rows - (mean := rows.mean(axis=0))
-    return mean, deviations.T @ deviations / len(rows)
 
 
 def leading_axes(rows: Array, count: int) -> Array:

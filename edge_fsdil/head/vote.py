@@ -53,7 +53,7 @@ class Linear:
         return probabilities
 
     def for_classes(self, class_ids: Array) -> "Linear":
-        """Of a head with one row for each class: those of `class_ids`, and the mean row for any that it lacks."""
+        """With one row for each of these."""
         shares = _row_shares(self.class_ids, class_ids)
         return Linear.of(shares @ self.weight, class_ids, shares @ self.bias)
 
@@ -179,6 +179,8 @@ def voted(
 
 
 def _row_shares(known_ids: Array, class_ids: Array) -> Array:
-    """[C, known]: a class's own row, or the mean of all."""
+    """[C, rows]: for the mean of a class's own rows, or of all if it has none."""
     is_own = class_ids[:, None] == known_ids
-    return np.where(is_own.any(axis=1, keepdims=True), is_own, 1 / len(known_ids)).astype(np.float32)
+    is_counted = is_own | ~is_own.any(axis=1, keepdims=True)
+    shares: Array = is_counted / is_counted.sum(axis=1, keepdims=True)
+    return shares.astype(np.float32)

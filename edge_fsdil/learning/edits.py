@@ -85,7 +85,8 @@ def with_class_list(version: Version, classes: Sequence[ClassEntry], new_ids: Ma
         ids, rows = placed(old.class_ids)
         return replace(old, class_ids=ids).with_rows(rows[np.argsort(ids[rows])])
 
-    state, (ids, rows) = dict(version.state), placed(version.class_ids)
+    state = dict(version.state)
+    ids, rows = placed(version.class_ids)
     for name, old in version.state.items():
         if name.startswith(PER_CLASS):
             state[name] = np.zeros((len(classes), *old.shape[1:]), old.dtype)

@@ -113,14 +113,16 @@ def check_costs(source: Version, draft: Version) -> tuple[dict[str, float], list
     kept = {each: rest.pop(key) for each in source.lessons if (key := (each.ids, each.class_ids.tobytes())) in rest}
     if not kept:
         return {}, []
-    domains, points, objections = by_domain(kept).values(), {}, dict[float, str]()
+    domains = by_domain(kept).values()
+    points, objections = {}, dict[float, str]()  # the objections by the share that their class loses
     draws = [_deviations(own, source.spans) for own in domains]
     before = _drawn_answers(source, tuple(kept), (), draws)
     after = _drawn_answers(draft, tuple(kept.values()), tuple(rest.values()), draws)
     for own, was, now in zip(domains, before, after, strict=True):
         domain, class_ids = own[0].domain, taught_ids(own)
         losses = (was == class_ids[:, None]).mean(axis=1) - (now == class_ids[:, None]).mean(axis=1)
-        points[domain], worst = round(100 * max(float(losses.mean()), 0), 1), losses.argmax()
+        points[domain] = round(100 * max(float(losses.mean()), 0), 1)
+        worst = losses.argmax()
         if losses.mean() > _MOST_LOST or losses[worst] > _MOST_LOST_OF_A_CLASS:
             taken_by = int(np.bincount(now[worst], now[worst] != class_ids[worst]).argmax())
             objections.setdefault(

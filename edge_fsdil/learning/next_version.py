@@ -13,7 +13,8 @@ from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.head.corrections import sketch_of, uncontradicted
 from edge_fsdil.head.head import Judged
 from edge_fsdil.head.novelty import Gauge
-from edge_fsdil.head.sums import Encoded, Sums, mean_and_covariance
+from edge_fsdil.head.patches import mean_and_covariance
+from edge_fsdil.head.sums import Encoded, Sums
 from edge_fsdil.head.trial import Trial, tried
 from edge_fsdil.learning import guard
 from edge_fsdil.learning.edits import following

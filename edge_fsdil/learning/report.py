@@ -95,9 +95,7 @@ class Score(Tally):
     reasons: dict[str, int]  # why pictures read unknown, the commonest first
     foreign: list[str]
     auroc: float | None  # percent; how often a picture of a foreign label has more novelty than one of a class
-    thresholds: dict[
-        str, list[ThresholdEffect]
-    ]  # by answer, ascending; among them the least that avoids every wrong one
+    thresholds: dict[str, list[ThresholdEffect]]  # by answer, ascending; with the least that avoids every wrong one
     mistakes: list[ScoredPicture]  # the surest wrong answers first, and the unknown last
     advice: list[Advice] = field(default_factory=list)  # the best first
 
@@ -115,7 +113,8 @@ class Score(Tally):
         confidences = defaultdict[str, tuple[list[float], list[float]]](lambda: ([], []))  # of the wrong, and right
         novelties: tuple[list[float], list[float]] = [], []  # of foreign labels, and of classes
         for row in rows:
-            label, is_unknown = spellings.setdefault(name_key(row.label), row.label), row.answer is None
+            label = spellings.setdefault(name_key(row.label), row.label)
+            is_unknown = row.answer is None
             is_right = row.answer == (label if label in known else None)
             outcome = Counter(images=1, right=int(is_right), unknown=int(is_unknown))
             outcome["wrong"] = int(not is_right and not is_unknown)
@@ -241,7 +240,7 @@ def advice_for(
         part, before, after = tighter
         text = f"Read only the part {part}: that took held-out shots from {before:.0%} to {after:.0%} right."
         others = [each for each in version.domains if name_key(each) != name_key(domain)]
-        text += f" It replaces the earlier lessons{f', so teach {quoted(others)} again' * bool(others)}."
+        text += " It replaces the earlier lessons" + (f", so teach {quoted(others)} again." if others else ".")
         command = flags.learn(domain, "--afresh", needs_new=False)
         steps.append(Advice("region", text, command, _points(after - before)))
     if score:

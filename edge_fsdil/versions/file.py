@@ -207,10 +207,9 @@ def _digest(tensors: Arrays) -> Digest:
 
 
 def _checksum(format: int, manifest: bytes, tensors: Arrays) -> str:
-    """The manifest vouches for the tensors."""
-    return (
-        former_checksum(format, manifest, tensors) if format < FORMAT else checksum(b"%d %b" % (format, manifest), ())
-    )
+    if format < FORMAT:
+        return former_checksum(format, manifest, tensors)
+    return checksum(b"%d %b" % (format, manifest), ())  # the manifest vouches for the tensors
 
 
 def _own_tensors(file: Any) -> Arrays:

@@ -18,7 +18,7 @@ from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.readout import Blocks, spans_of, standard_blocks
 from edge_fsdil.pictures.region import Region
-from edge_fsdil.versions.version import Version, outline
+from edge_fsdil.versions.version import SUMS_ONLY, Version, outline
 
 # These formats met no strangers and no views, so they get what CLIP's commonly show.
 _VIEW_DISTANCES = {"grid": 0.17, "maximum": 0.03, "embedding": 0.05}  # squared
@@ -79,8 +79,9 @@ def migrated(format: int, described: bytes, tensors: Arrays) -> Version:
     if format == 3 and points:  # after a row for each class in each domain, it had one for each correction
         whole = len(by_domain(lessons)) * len(np.unique(head.class_ids))
         head = Linear(*(rows[: max(whole, len(rows) - len(points))] for rows in vars(head).values()))
-    if format == 1:
-        version = replace(version, own_head=_own_head_of(version.own_head, version.method))
+    if format == 1:  # it did not store that head. Where it was blended in, the mean of each class's rows stands in
+        class_ids = head.class_ids[:0] if version.method == SUMS_ONLY else np.unique(head.class_ids)
+        version = replace(version, own_head=version.own_head.for_classes(class_ids))
     version = replace(version, blocks=blocks, lessons=tuple(lessons), corrections=tuple(points))
     return replace(version, former_head=head) if lessons else version
 
@@ -142,11 +143,3 @@ def _widened(head: Linear, read: Blocks, blocks: Blocks) -> Linear:
     for block, span in zip(read, spans_of(read), strict=True):
         weight[:, places[block]] = head.weight[:, span]
     return Linear.of(weight, head.class_ids, head.bias)
-
-
-def _own_head_of(head: Linear, method: str | None) -> Linear:
-    """Format 1 did not store it. Where it was blended in, the mean of each class's rows stands in for it."""
-    class_ids = np.unique(head.class_ids[: 0 if method == "lda" else None])
-    members = class_ids[:, None] == head.class_ids
-    shares = members / members.sum(axis=1, keepdims=True)
-    return Linear.of(shares @ head.weight, class_ids, shares @ head.bias)

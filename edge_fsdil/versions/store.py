@@ -149,7 +149,10 @@ class Home:
         """A pinned version is never pruned."""
         with self.changing(), writing(self.path):
             path = self.version_path(self._kept(number)).with_suffix(_PIN)
-            write_atomically(path, b"") if is_pinned else path.unlink(missing_ok=True)
+            if is_pinned:
+                write_atomically(path, b"")
+            else:
+                path.unlink(missing_ok=True)
 
     def is_pinned(self, number: int) -> bool:
         return self.version_path(number).with_suffix(_PIN).exists()

@@ -41,9 +41,13 @@ def outline(region: Area | None) -> Outline:
 
 def _is_watched(seen: Collection[Outline], watched: Collection[Outline]) -> bool:
     """Whether any of a lesson's regions is. What several views pooled still fits pictures that come cut out."""
+    fitting = set(watched)
+    if () in watched:
+        fitting.add(WHOLE_FRAME)
+    elif len(watched) > 1:  # several views take cut-out files
+        fitting.add(())
     fits_cut_out = len(seen) > 1 and set(watched) == {()}
-    also = [WHOLE_FRAME] if () in watched else [()] * (len(watched) > 1)  # several views take cut-out files
-    return not seen or fits_cut_out or not set(seen).isdisjoint({*watched, *also})
+    return not seen or fits_cut_out or not fitting.isdisjoint(seen)
 
 
 def _overlap(one: Outline, other: Outline) -> bool:

@@ -73,10 +73,8 @@ class Workbench:
         self, version: Version, shots: Shots, stage: str | None, views: int = 1, part: slice = slice(None)
     ) -> Encoded:
         """As far as there is room, no picture goes through the tower twice under the same prompts."""
-        kept, indices = (
-            shots.seen.setdefault(checksum(b"", [("", version.prompts.tokens)]), {}),
-            range(len(shots))[part],
-        )
+        kept = shots.seen.setdefault(checksum(b"", [("", version.prompts.tokens)]), {})
+        indices = range(len(shots))[part]
         seen = {(at, view): kept.get((shots.places[at], view)) for at, view in product(indices, range(views))}
         unread = [key for key, found in seen.items() if found is None]
         for some in (unread[chunk] for chunk in chunks(len(unread), self.config.image_chunk)):
@@ -86,7 +84,7 @@ class Workbench:
                 if len(kept) * (features.nbytes + patches.nbytes) < _MOST_KEPT_BYTES:
                     kept[shots.places[at], view] = found
             if stage:
-                self.progress(stage, at + (view + 1) // views, len(shots))
+                self.progress(stage, at + 1 if view == views - 1 else at, len(shots))
         features, patches = (np.stack(each) for each in zip(*seen.values(), strict=True))
         features, patches = (each.reshape(len(indices), views, *each.shape[1:]) for each in (features, patches))
         return Encoded(features, patches, version.class_ids[shots.labels[part]])
