@@ -26,8 +26,8 @@ def around_patches(values: Array, side: int) -> Array:
     return means
 
 
-def moments(windows: Array) -> tuple[Array, Array]:
-    """Their mean and covariance, with no note of where any of them lay."""
+def mean_and_covariance(windows: Array) -> tuple[Array, Array]:
+    """With no note of where any of them lay."""
     rows = windows.reshape(-1, windows.shape[-1])
     deviations = rows - (mean := rows.mean(axis=0))
     return mean, deviations.T @ deviations / len(rows)

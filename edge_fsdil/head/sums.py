@@ -11,7 +11,7 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, evenly, normalize
 from edge_fsdil.core.names import name_key
-from edge_fsdil.head.patches import moments, windows_of
+from edge_fsdil.head.patches import mean_and_covariance, windows_of
 from edge_fsdil.head.tuning import Tuning
 
 FEWEST_SHARED = 3  # pictures behind a mean that leaves the device
@@ -81,7 +81,7 @@ class Sums:
         axes = stacked_axes([_lesson_axes(deviations[..., span], freedom, tuning) for span in spans])
         spreads = shares @ per_block((shots - means[rows]) ** 2, spans)
         variances = per_block((deviations**2).mean(axis=(0, 1)), spans)
-        patches = moments(encoded.part(some).windows)
+        patches = mean_and_covariance(encoded.part(some).windows)
         return cls(domain, class_ids, counts, counts, means, spreads, variances, axes, *patches)
 
     @property
@@ -192,12 +192,7 @@ def pooled_patches(lessons: Lessons) -> tuple[Array, Array]:
     return shares @ means, within + (shares * gaps.T) @ gaps
 
 
-def without_classes(lessons: Lessons, class_ids: Sequence[int]) -> Lessons:
-    rest = (lesson.with_rows(~np.isin(lesson.class_ids, class_ids)) for lesson in lessons)
-    return tuple(lesson for lesson in rest if len(lesson.class_ids))
-
-
-def without_lone_means(lessons: Lessons) -> Lessons:
+def shareable(lessons: Lessons) -> Lessons:
     """What may leave the device. A mean of one or two pictures is nearly a shot's features."""
     shared = {}
     for own in by_domain(lessons).values():
@@ -215,7 +210,7 @@ def without_lone_means(lessons: Lessons) -> Lessons:
 
 
 def _bundled_means(lessons: Lessons) -> dict[Sums, Array]:
-    """Lone means of a class are NaN until there are enough, and then all become their common mean.
+    """A class's means of too few pictures are NaN until there are enough, and then all become their common mean.
 
     They are bundled in the order taught, so a later copy tells no more of them than an earlier one did.
     """
@@ -223,11 +218,14 @@ def _bundled_means(lessons: Lessons) -> dict[Sums, Array]:
     for lesson in lessons:
         for row in np.flatnonzero(lesson.pictures < FEWEST_SHARED).tolist():
             means[lesson][row], class_id = np.nan, int(lesson.class_ids[row])
-            (bundle := waiting.setdefault(class_id, [])).append((lesson, row))
+            bundle = waiting.setdefault(class_id, [])
+            bundle.append((lesson, row))
             if sum(each.pictures[at] for each, at in bundle) >= FEWEST_SHARED:
-                common = np.average(
-                    [each.means[at] for each, at in bundle], 0, [each.counts[at] for each, at in bundle]
-                )
+                counts = [each.counts[at] for each, at in bundle]
+                common = np.average([each.means[at] for each, at in bundle], axis=0, weights=counts)
                 for each, at in waiting.pop(class_id):
                     means[each][at] = common
     return means
+
+
+without_lone_means = shareable  # HANDOVER

@@ -41,9 +41,13 @@ def outline(region: Area | None) -> Outline:
 
 def _is_watched(seen: Collection[Outline], watched: Collection[Outline]) -> bool:
     """Whether any of a lesson's regions is. What several views pooled still fits pictures that come cut out."""
+    fitting = set(watched)
+    if () in watched:
+        fitting.add(WHOLE_FRAME)
+    elif len(watched) > 1:  # several views take cut-out files
+        fitting.add(())
     fits_cut_out = len(seen) > 1 and set(watched) == {()}
-    also = [WHOLE_FRAME] if () in watched else [()] * (len(watched) > 1)  # several views take cut-out files
-    return not seen or fits_cut_out or not set(seen).isdisjoint({*watched, *also})
+    return not seen or fits_cut_out or not fitting.isdisjoint(seen)
 
 
 def _overlap(one: Outline, other: Outline) -> bool:
@@ -196,10 +200,8 @@ class Version:
 
     def linear_for(self, lessons: Lessons) -> Linear:
         """What its method makes of these."""
-        is_trained_alone = self.method not in (None, DEFAULT_METHOD, SUMS_ONLY) and self.own_head.knows(
-            taught_ids(lessons)
-        )
-        if is_trained_alone or not lessons:
+        is_voting = self.method in (None, DEFAULT_METHOD, SUMS_ONLY) or not self.own_head.knows(taught_ids(lessons))
+        if not (is_voting and lessons):
             return self.own_head
         class_ids = self.class_ids[self.taught] if self.knows_only_normal else self.class_ids
         return voted(lessons, self.own_head, class_ids, self.spans, self.tuning, self.stops_early)
