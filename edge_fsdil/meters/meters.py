@@ -93,7 +93,8 @@ class Meters:
 
     def choose(self, name: str | None) -> tuple[str, Meter]:
         readings = self._table.setup.readings
-        return (name := choose_name(name, readings, "reading")), readings[name]
+        name = choose_name(name, readings, "reading")
+        return name, readings[name]
 
     def questions(self, name: str, number: int, predictions: Sequence[Prediction], at: float) -> list[str]:
         """A number that is typed again has been questioned already."""
@@ -105,7 +106,8 @@ class Meters:
     def set(self, name: str, number: int, predictions: Sequence[Prediction] = (), at: float = 0) -> MeterState:
         """The owner's word, about the present or about a picture from `at` and the answers to it."""
         with self._table.lock:
-            (odometer := self._odometers[self.choose(name)[0]]).set(number, predictions, at or time.time())
+            odometer = self._odometers[self.choose(name)[0]]
+            odometer.set(number, predictions, at or time.time())
             state, self._questioned = MeterState.of(name, odometer), None
         self._store_and_announce()
         return state
@@ -117,7 +119,8 @@ class Meters:
             self._thread.join(5)
 
     def _on_row(self, row: Row) -> None:
-        for name in self._readings_of.get((reading := row.reading).view, ()):
+        reading = row.reading
+        for name in self._readings_of.get(reading.view, ()):
             odometer, earlier = self._odometers[name], self._looks.pop(name, {})
             look = {view: each for view, each in earlier.items() if _go_together(each, reading)}
             look[reading.view] = reading

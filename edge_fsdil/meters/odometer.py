@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from edge_fsdil.classifier.classifier import Prediction
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.meters.digits import Digits, Slack, spelled
-from edge_fsdil.meters.pace import Pace
+from edge_fsdil.meters.pace import MeterPace
 from edge_fsdil.site.rules import MOST_DIGITS, Meter
 
 NOT_SEEN, UNCLEAR = "not seen yet", "a digit is not clear"
@@ -38,7 +38,7 @@ class Record(Struct):
     time: float = 0  # when the meter was last seen at that number
     age: float = 0  # seconds for which the digits have borne its values out
     slack: Slack = (0, 0)  # once a wheel has turned late, or early
-    pace: Pace = Pace()
+    pace: MeterPace = MeterPace()
 
 
 @dataclass
@@ -62,9 +62,10 @@ class Odometer:
         self._begin(record.number or 0)
 
     def _begin(self, number: int) -> None:
-        self._numbers, self._weights, self._reached = np.array([number]), np.ones(1), number
+        self._numbers, self._weights = np.array([number]), np.ones(1)  # that it may be at, the likeliest first
+        self._reached = number  # up to which its pace has been learned
         self._unseen = self._held = self._still = 0.0  # seconds since a legible look, a value, and a step
-        self._changes = np.zeros(2)  # of the last digit's picture since that value, as `Pace` counts them
+        self._changes = np.zeros(2)  # of the last digit's picture since that value, as `MeterPace` counts them
         self._run: _Run | None = None
         self._doubted: Array = np.zeros(1, bool)  # by view
         self._changed: Array = np.zeros(1, bool)  # by view, since the last legible look
@@ -112,62 +113,100 @@ class Odometer:
         self.reason, self.seen = None, spelled(number, self.record.meter)
 
     def _revise(self, last: int, is_new: Array) -> None:
-        record, digits, best, before = self.record, self._digits, self._numbers[0], np.r_[self._numbers, last]
-        powers, reach = 10 ** np.arange(len(is_new) + 1), self._reach(self._unseen)
-        misread = digits.number + np.outer(powers[:-1], np.arange(-9, 10)).ravel()
-        near = np.r_[before, misread, best + np.arange(-(span := min(int(reach), _MOST_NEAR) + 10), span)]
-        numbers = np.unique(np.r_[near % powers[-1], near[np.abs(near) < powers[-1]]])
-
-        steps, is_new_light = self._steps(numbers, before[:, None]), bool(2 * is_new[:-1].sum() >= len(is_new) - 1)
+        """Weigh the numbers anew: where it may have been, times the chance of the step, times the digits' fit."""
+        digits, best = self._digits, self._numbers[0]
+        is_new_light = bool(2 * is_new[:-1].sum() >= len(is_new) - 1)  # half of the higher wheels look different
         trust = min(3 * (self._usual_gap + 1) / (self._unseen + 1), 1) ** 3  # a pause follows no habit, and sets none
-        lost = self._changes.sum() * record.pace.largest  # since the last value, in case that it has lost count
-        reaches = np.r_[[reach] * len(self._numbers), reach + lost][:, None]
-        chances = record.pace.chances(np.abs(steps), reaches, is_new_light, trust)
-        chances *= np.where((steps >= 0) | record.meter.may_fall, 1, _RARE * (steps > -4))  # it may have run ahead
-        must_turn = digits.wheels(steps[..., None])[0] % 9 > 0  # with a carry, nine bring a wheel back
-        chances *= np.where((must_turn & ~is_new).any(axis=2), _RARE, 1)
+        reach = self._reach(self._unseen)
 
-        is_calm = reach < _LEAP or (record.pace.largest < _LEAP and self._unseen < _LEAP_SECONDS)
-        likely = tuple(np.maximum(record.slack, _AT_CARRY * is_calm))
-
-        def fit(numbers: Array, views: Array | slice) -> Array:
-            usual, loose = (digits.fits(numbers, slack)[:, views].prod(axis=1) for slack in (likely, _LOOSE))
-            return usual + _RARE * loose
-
-        weights = self._weights / fit(self._numbers, ~is_new)  # a picture that stays has counted already
-        odds = np.r_[weights, _RARE * weights[0]] @ chances * fit(numbers, slice(None))
-        kept = np.argsort(-odds)[: min(_KEPT, (odds > _RISK**2 * odds.max()).sum())]
+        weights = self._weights / self._fit(self._numbers, ~is_new, reach)  # a picture that stays has counted already
+        starts = np.r_[self._numbers, last]  # the last value too, in case that it has lost count
+        start_weights = np.r_[weights, _RARE * weights[0]]
+        numbers = self._worth_weighing(starts, reach)
+        steps = self._steps(numbers, starts[:, None])  # [starts, numbers]
+        reaches = np.full((len(starts), 1), reach, float)
+        reaches[-1] += self._changes.sum() * self.record.pace.largest  # from the last value, it has had longer to go
+        chances = self.record.pace.chances(np.abs(steps), reaches, is_new_light, trust)
+        odds = (start_weights @ self._discounted(chances, steps, is_new)) * self._fit(numbers, slice(None), reach)
+        count = min(_KEPT, (odds > _RISK**2 * odds.max()).sum())
+        kept = np.argsort(-odds)[:count]
         self._numbers, self._weights = numbers[kept], odds[kept] / odds[kept].sum()
+
         if trust < 1:
             self._reached, self._held = int(self._numbers[0]), 0
-        self._changes[int(is_new_light)] += (is_new[-1] or self._numbers[0] != best) and trust == 1
-        digits.lasting[digits.wheels(best)[0] != digits.wheels(self._numbers[0])[0]] = 1
+        elif is_new[-1] or self._numbers[0] != best:
+            self._changes[int(is_new_light)] += 1
+        has_turned = digits.wheels(best)[0] != digits.wheels(self._numbers[0])[0]
+        digits.lasting[has_turned] = 1  # the earlier pictures of those wheels showed another digit
+
+    def _worth_weighing(self, starts: Array, reach: float) -> Array:
+        """Those numbers, the ones around the first of them, and what it shows if one digit is misread."""
+        places = len(self.record.meter.views)
+        misread = self._digits.number + np.outer(10 ** np.arange(places), np.arange(-9, 10)).ravel()
+        span = min(int(reach), _MOST_NEAR) + 10
+        near = np.r_[starts, misread, starts[0] + np.arange(-span, span)]
+        return np.unique(np.r_[near % 10**places, near[np.abs(near) < 10**places]])  # past zero, or with a minus
+
+    def _discounted(self, chances: Array, steps: Array, is_new: Array) -> Array:
+        """A step is rare if it goes back, or turns a wheel whose picture has stayed."""
+        if not self.record.meter.may_fall:
+            chances = chances * np.where(steps >= 0, 1, _RARE * (steps > -4))  # it may have run a little ahead
+        must_turn = self._digits.wheels(steps[..., None])[0] % 9 > 0  # with a carry, nine bring a wheel back
+        return chances * np.where((must_turn & ~is_new).any(axis=2), _RARE, 1)
+
+    def _fit(self, numbers: Array, views: Array | slice, reach: float) -> Array:
+        """[numbers]: how well those views bear each out, with the slack that is likely and, rarely, with any."""
+        is_calm = reach < _LEAP or (self.record.pace.largest < _LEAP and self._unseen < _LEAP_SECONDS)
+        likely = tuple(np.maximum(self.record.slack, _AT_CARRY if is_calm else 0))
+        usual, loose = (self._digits.fits(numbers, slack)[:, views].prod(axis=1) for slack in (likely, _LOOSE))
+        return usual + _RARE * loose
 
     def _decide(self, last: int, at: float) -> None:
-        record, digits, numbers, weights = self.record, self._digits, self._numbers, self._weights
-        is_plain = numbers[0] == digits.number and digits.are_clear.all() and weights[0] >= _LIKELY * any(record.slack)
-        steps = self._steps(numbers, last)
-        are_safe = (np.abs(steps[:, None] - steps) <= 1) @ weights >= 1 - _RISK
-        order = np.argsort(np.abs(steps))
-        careful = order[np.searchsorted(weights[order].cumsum(), 1 - _LIKELY)]
-        number = int(numbers[choice := careful if are_safe[careful] and not digits.are_clear[-1] else 0])
-        support = digits.support(number, record.slack)
+        """Take one of the numbers as the value, unless a digit speaks against it or too little for it."""
+        record = self.record
+        steps = self._steps(self._numbers, last)
+        choice, is_safe = self._choose(steps)
+        number = int(self._numbers[choice])
+
+        support = self._digits.support(number, record.slack)
+        disputed = support < _RISK
         self._doubted = support < np.where(self._doubted, _PROOF, _RISK)
-        if (disputed := support < _RISK).any() or self._has_fallen(number, last):
+        if disputed.any() or self._has_fallen(number, last):
             return self._dispute(disputed, last, at)
         if self._doubted.any():
             return
         self._end_run(last, number)
         record.age += self._gap
-        is_untaught = digits.untaught and (weights[choice] < _LIKELY or set(str(number)) & set(digits.untaught))
-        unproven = (digits.support(number) < _PROOF) & (digits.wheels(number)[0] != digits.wheels(last)[0])
-        has_run_blind = abs(steps[choice]) > 2 and self._changes.sum() > 1 and unproven.any()
-        if (are_safe[choice] or is_plain) and not (is_untaught or has_run_blind):
-            self._learn(int(numbers[0]))
-            self._moved_at = self._moved_at if number == last else at
-            record.number, record.time, self.reason = number, at, None
-            kept = steps <= steps[choice] + 1  # or a doubtful picture would prove a jump by coming again
-            self._numbers, self._weights = numbers[kept], weights[kept] / weights[kept].sum()
+        if not is_safe or self._is_guessed(number, self._weights[choice], last):
+            return
+
+        self._learn(int(self._numbers[0]))
+        if number != last:
+            self._moved_at = at
+        record.number, record.time, self.reason = number, at, None
+        kept = steps <= steps[choice] + 1  # or a doubtful picture would prove a jump by coming again
+        self._numbers, self._weights = self._numbers[kept], self._weights[kept] / self._weights[kept].sum()
+
+    def _choose(self, steps: Array) -> tuple[int, bool]:
+        """Which of the numbers, by their `steps` from the last value, and whether it is safe to take."""
+        digits, weights = self._digits, self._weights
+        are_safe = (np.abs(steps[:, None] - steps) <= 1) @ weights >= 1 - _RISK  # off by one step at most
+        nearest_first = np.argsort(np.abs(steps))
+        reached = nearest_first[np.searchsorted(weights[nearest_first].cumsum(), 1 - _LIKELY)]
+        if are_safe[reached] and not digits.are_clear[-1]:  # a last wheel between two is at the one that it is leaving
+            return reached, True
+        is_shown_clearly = self._numbers[0] == digits.number and digits.are_clear.all()
+        may_mislead = any(self.record.slack) and weights[0] < _LIKELY  # as an early or late wheel does
+        return 0, are_safe[0] or (is_shown_clearly and not may_mislead)
+
+    def _is_guessed(self, number: int, weight: float, last: int) -> bool:
+        """It may hinge on a digit that was never taught, or it has gone far with no proof from a wheel that turned."""
+        digits = self._digits
+        if digits.untaught and (weight < _LIKELY or set(str(number)) & set(digits.untaught)):
+            return True
+        has_turned = digits.wheels(number)[0] != digits.wheels(last)[0]
+        is_unproven = (has_turned & (digits.support(number) < _PROOF)).any()
+        return bool(abs(self._steps(number, last)) > 2 and self._changes.sum() > 1 and is_unproven)
 
     def _dispute(self, disputed: Array, last: int, at: float) -> None:
         """A run must last as long as the value has, and far less with each further digit that speaks for it."""

@@ -14,20 +14,20 @@ Amount = Annotated[float, Meta(ge=0)]
 Tally = tuple[Amount, Amount, Amount, Amount]
 
 
-class Pace(Struct, frozen=True):
+class MeterPace(Struct, frozen=True):
     # Looks with 0, 1, 2 and more steps: where the last digit's picture changed alone, and where the light did
     tallies: tuple[Tally, Tally] = ((0, 0, 0, 0), (0, 0, 0, 0))
     largest: Amount = 1  # of those steps, of late
     steps: Amount = 0  # in all, and in so many seconds
     seconds: Amount = 0
 
-    def after(self, steps: int, seconds: float, looks: Array) -> "Pace":
+    def after(self, steps: int, seconds: float, looks: Array) -> "MeterPace":
         """`looks` has a count for each of the tallies."""
         each, fades = steps / max(looks.sum(), 1), (1 - 1 / _MEMORY) ** looks
         tally = (1 - np.abs(np.arange(4) - min(each, 3))).clip(0)
         tallies, kept = self.tallies * fades[:, None] + np.outer(looks, tally), min(_WEEK / (self.seconds + 1), 1)
         largest = float(max(self.largest * fades.prod(), each, 1))
-        return Pace(tallies.tolist(), largest, kept * self.steps + steps, kept * self.seconds + seconds)
+        return MeterPace(tallies.tolist(), largest, kept * self.steps + steps, kept * self.seconds + seconds)
 
     def reach(self, pause: float, more_looks: float) -> float:
         """The most steps in one look, after so many seconds without any. A meter that it hardly knows may go far."""
