@@ -17,6 +17,7 @@ from camera import free_port
 from edge_fsdil import Classifier
 from pictures import contents, picture, shots, write_folder
 from rtsp import write_clip
+from sites import write_site
 
 ODD_NAMES = ["<b>x</b>", "a/b", "#", "[red]", "夜"]
 
@@ -351,3 +352,20 @@ def test_one_correction_is_dropped_and_the_later_one_stays(home, run):
     found = run("rollback", "--only", first, "--home", home, "--json").json
     assert (found["version"], found["left"], found["taken_away"][0]) == (later + 1, later, "1 correction")
     assert classifier.predict(picture("green", "night")).label == "green"
+
+
+def test_a_lone_home_and_a_site_of_one_camera_behave_alike(home, tmp_path, run):
+    status = run("status", "--home", home, "--json").json
+    assert status["version"] == 1 and list(status["views"]) == ["default"]
+    site = write_site(tmp_path / "site", 97, home)
+    for place in (("--site", site), ("--home", home, "--camera", 97)):
+        assert "camera 97 cannot be opened" in run("infer", *place, expect=1).err
+
+
+def test_publish_goes_by_the_name_that_it_is_given(home, run, monkeypatch):
+    def refuse(config, fleet, its_home, sender):
+        raise edge_fsdil.EdgeFsdilError(f"{sender} offered it to {fleet}.", "That is all.")
+
+    monkeypatch.setattr("edge_fsdil.outputs.fleet.publish", refuse)
+    flags = ("--mqtt", f"mqtt://127.0.0.1:{free_port()}", "--fleet", "gates", "--name", "north")
+    assert "north offered it to gates" in run("publish", "--home", home, *flags, expect=1).err

@@ -3,7 +3,7 @@ import sys
 
 PROGRAM = """
 import logging
-from edge_fsdil.cli.output import queued_output
+from edge_fsdil.cli.terminal import queued_output
 with queued_output() as tell:
     logging.getLogger("edge_fsdil.any").warning("%s", "a\\x1b[2Jb")
     for number in range(20_000):

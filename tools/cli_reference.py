@@ -3,11 +3,19 @@
 import inspect
 from collections.abc import Callable, Iterator
 from enum import Enum
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from typer.models import ArgumentInfo
 
 from edge_fsdil.cli.main import app
+
+
+def choices(kind: Any) -> list[str]:
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return list(kind.__members__)
+    return [choice for each in get_args(kind) for choice in choices(each)]
 
 
 def section(title: str, command: Callable[..., Any]) -> Iterator[str]:
@@ -20,9 +28,9 @@ def section(title: str, command: Callable[..., Any]) -> Iterator[str]:
             flag = name.replace("_", "-")
             implied = f"--{flag}, --no-{flag}" if kind is bool else f"--{flag}"
             shown = about.default if isinstance(about.default, str) else implied
-        enums = [each for each in get_args(kind) or [kind] if isinstance(each, type) and issubclass(each, Enum)]
         notes = ["Required."] * (parameter.default is inspect.Parameter.empty)
-        notes += [f"One of {', '.join(enum.__members__)}." for enum in enums]
+        if choices(kind):
+            notes.append(f"One of {', '.join(choices(kind))}.")
         yield f"| `{shown}` | {' '.join([*notes, about.help])} |"
 
 

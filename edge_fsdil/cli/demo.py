@@ -1,4 +1,4 @@
-"""demo."""
+"""demo: a gate that is drawn, and a classifier that learns its day and its night."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,9 +6,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from edge_fsdil import Classifier, LearnResult
-from edge_fsdil.cli import options
 from edge_fsdil.cli.guided import preview
-from edge_fsdil.cli.output import emit, note, progress_bar, say
+from edge_fsdil.cli.options import Engines, Epochs, Output
+from edge_fsdil.cli.terminal import emit, progress_bar
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
@@ -16,22 +16,16 @@ from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
 _SHOTS, _TEST_PICTURES = 4, 6
 
 
-def demo(
-    epochs: options.Epochs = None,
-    as_json: options.Json = False,
-    engine: options.Engine = None,
-    precision: options.Precision = None,
-    device_config: options.DeviceConfig = None,
-) -> None:
+def demo(output: Output, engines: Engines, epochs: Epochs = None) -> None:
     """The whole story in a scratch home, with no camera."""
-    tell, flags = note if as_json else say, options.engine_flags(engine, precision, device_config)
+    tell = output.tell
     tell(f"A camera watches a gate, which is {', '.join(STATES[:-1])} or {STATES[-1]}.")
     tell("Simulated: the camera, the gate and the night, which this program draws.")
     tell("Real: the pretrained backbone, the engine, the learning, the swap and every figure below.")
     steps: list[dict[str, Any]] = []
     with TemporaryDirectory() as scratch:
-        teacher = Classifier.create(Path(scratch, "home"), STATES, **flags)
-        watcher = Classifier(teacher.home, **flags)  # stays open throughout, as `infer` does
+        teacher = Classifier.create(Path(scratch, "home"), STATES, **engines.settings)
+        watcher = Classifier(teacher.home, **engines.settings)  # stays open throughout, as `infer` does
         tell(f"Running {watcher.runtime}.")
         unseen = {light: _pictures(light, range(1000, 1000 + _TEST_PICTURES)) for light in LIGHTS}
 
@@ -59,13 +53,10 @@ def demo(
         tell("3. A mistake can be undone: rollback")
         teacher.rollback()
         measure("rollback")
-        files = [path for path in teacher.home.rglob("*") if path.is_file() and path.stat().st_size]
-        tell(
-            f"No picture was stored. The home holds {len(teacher.history())} versions "
-            f"in {sum(path.stat().st_size for path in files) >> 10} kB."
-        )
+        size = sum(path.stat().st_size for path in teacher.home.rglob("*") if path.is_file())
+        tell(f"No picture was stored. The home holds {len(teacher.history())} versions in {size >> 10} kB.")
         tell("With your own camera: edge-fsdil learn --classes open,closed --domain day --camera 0")
-        if as_json:
+        if output.as_json:
             emit(asdict(watcher.runtime) | {"simulated": True, "steps": steps})
 
 

@@ -9,36 +9,38 @@ from functools import partial
 import numpy as np
 from PIL import Image
 from rich.color import Color
+from rich.columns import Columns
 from rich.style import Style
 from rich.text import Text
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.cli.output import console, note
+from edge_fsdil.cli.terminal import console, note
 from edge_fsdil.core.limits import MAX_CAMERA_SHOTS
 from edge_fsdil.core.names import quoted
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.watching.capture import open_camera, take_shots
 
-DEFAULT_SHOTS = 4
+_ShotsByClass = dict[str, list[Crop]]
+
+_USUAL_SHOTS = 4
 _PREVIEW_COLUMNS = 24
 
 
-def capture(
-    classifier: Classifier, names: list[str], count: int | None, countdown: float | None
-) -> dict[str, list[Crop]]:
+def capture(classifier: Classifier, names: list[str], count: int | None, countdown: float | None) -> _ShotsByClass:
     """Shots of each class that is not skipped, all through the view's region as it is in the end."""
-    count = count or DEFAULT_SHOTS
+    count = count or _USUAL_SHOTS
     if count > MAX_CAMERA_SHOTS:
         raise EdgeFsdilError(
             f"A camera gives at most {MAX_CAMERA_SHOTS} shots per class.", "Ask for fewer, or use --from DIR."
         )
-    taken: dict[str, list[Crop]] = {}
+    taken: _ShotsByClass = {}
     waiting, cut = list(names), classifier.store.version().cut
     with closing(open_camera(classifier.site, classifier.require_view().camera)) as source:
         while waiting:
             name = waiting.pop(0)
             if _is_ready(name, countdown):
-                with_detail = classifier.site.setup().is_only_view(view := classifier.require_view())
+                view = classifier.require_view()
+                with_detail = classifier.site.setup().is_only_view(view)
                 taken[name] = take_shots(source, count, partial(view.shot, cut=cut, with_detail=with_detail))
                 note(f"Took {len(taken[name])} shots of {name!r}.")
                 preview(taken[name])
@@ -67,18 +69,19 @@ def _is_ready(name: str, countdown: float | None) -> bool:
 
 
 def preview(shots: list[Crop]) -> None:
-    """Two pixels to a character. Only on a terminal: in a log, it would be a stored picture."""
+    """Only on a terminal: in a log, it would be a stored picture."""
     out = console(stderr=True)
     if not sys.stderr.isatty() or out.color_system is None:
         return
-    side = min(_PREVIEW_COLUMNS, max(out.width // DEFAULT_SHOTS - 1, 8)) // 2 * 2
-    small = [np.asarray(Image.fromarray(shot.pixels).resize((side, side), Image.Resampling.BOX)) for shot in shots]
-    per_row = max(out.width // (side + 1), 1)
-    for first in range(0, len(small), per_row):
-        for y in range(0, side, 2):
-            line = Text()
-            for picture in small[first : first + per_row]:
-                for upper, lower in zip(picture[y].tolist(), picture[y + 1].tolist(), strict=True):
-                    line.append("▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower)))
-                line.append(" ")
-            out.print(line)
+    side = min(_PREVIEW_COLUMNS, max(out.width // _USUAL_SHOTS - 1, 8)) // 2 * 2
+    out.print(Columns([_in_characters(shot, side) for shot in shots]), soft_wrap=False)
+
+
+def _in_characters(shot: Crop, side: int) -> Text:
+    """Two pixels to each."""
+    pixels = np.asarray(Image.fromarray(shot.pixels).resize((side, side), Image.Resampling.BOX)).tolist()
+    lines = [Text() for _ in pixels[::2]]
+    for line, uppers, lowers in zip(lines, pixels[::2], pixels[1::2], strict=True):
+        for upper, lower in zip(uppers, lowers, strict=True):
+            line.append("▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower)))
+    return Text("\n").join(lines)

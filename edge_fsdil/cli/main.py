@@ -6,51 +6,48 @@ import io
 import logging
 import signal
 import sys
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated
 
-import typer
+from typer import Exit, Option, Typer
 
-from edge_fsdil.cli import classifier, demo, doctor, explain, learn, measure, outputs, score, versions, watch
+from edge_fsdil.cli import classifier, demo, learn, measure, outputs, score, versions, watch
 from edge_fsdil.cli.options import with_groups
-from edge_fsdil.cli.output import Notices, note, say
+from edge_fsdil.cli.terminal import Notices, note, say
 from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
 from edge_fsdil.core.process import prepare_process
 from edge_fsdil.core.release import release
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-roi = typer.Typer(help="A view's region, which is cut out before resizing.", no_args_is_help=True)
-classes = typer.Typer(
-    help="Change the set of classes. No engine is rebuilt, and the others are kept.", no_args_is_help=True
-)
-
-_COMMANDS: dict[typer.Typer, list[Any]] = {
-    app: [
-        *(demo.demo, learn.init, learn.learn, learn.correct, watch.infer, score.score, explain.explain, watch.serve),
-        *(classifier.status, versions.history, versions.rollback, versions.save, versions.load, learn.merge),
-        *(versions.export, outputs.events, outputs.publish, outputs.retire),
-        *(measure.evaluate, measure.bench, doctor.doctor),
-    ],
-    roi: [classifier.set_region, classifier.show_region, classifier.clear_region],
-    classes: [learn.add_class, classifier.remove_class, classifier.rename_class, classifier.threshold_of_class],
-}
-for group, commands in _COMMANDS.items():
-    for command in commands:
-        group.command(command.__name__.partition("_")[0])(with_groups(command))
+app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+roi = Typer(help="A view's region, which is cut out before resizing.", no_args_is_help=True)
+classes = Typer(help="Change the set of classes. No engine is rebuilt, and the others are kept.", no_args_is_help=True)
 app.add_typer(roi, name="roi")
 app.add_typer(classes, name="classes")
+
+
+def _add(group: Typer, *commands: Callable[..., None]) -> None:
+    """Each under the first word of its function's name."""
+    for command in commands:
+        group.command(command.__name__.partition("_")[0])(with_groups(command))
+
+
+_add(app, demo.demo, learn.init, learn.learn, learn.correct, watch.infer, score.score, score.explain, watch.serve)
+_add(app, classifier.status, versions.history, versions.rollback, versions.save, versions.load, versions.merge)
+_add(app, versions.export, outputs.events, outputs.publish, outputs.retire)
+_add(app, measure.evaluate, measure.bench, measure.doctor)
+_add(roi, classifier.set_region, classifier.show_region, classifier.clear_region)
+_add(classes, learn.add_class, classifier.remove_class, classifier.rename_class, classifier.threshold_of_class)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
         say(release())
-        raise typer.Exit
+        raise Exit
 
 
 @app.callback()
 def _root(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the release.")
-    ] = False,
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the release.")] = False,
 ) -> None:
     """A camera classifier that keeps learning on the device, and stores no pictures.
 
