@@ -37,8 +37,9 @@ def events(
     history = History(site.path)
     if not history.path.exists():
         site.require_started()
+    views = dict.fromkeys([*history.views(), *site.setup().views])
     if view is not None:
-        view = find_name(view, dict.fromkeys([*history.views(), *site.setup().views]), "view")
+        view = find_name(view, views, "view")
     query = (None if since is None else parse_since(since), None if until is None else parse_since(until), view)
     totals = totals or by is not None
     if csv:
@@ -53,7 +54,7 @@ def events(
     elif totals:
         _show_totals(history.totals(*query, by), by)
     else:
-        _show_changes(history.stream(*query), with_view=len(site.setup().views) != 1)
+        _show_changes(history.stream(*query), with_view=len(views) > 1)
 
 
 def _show_changes(changes: Iterable[Change], with_view: bool) -> None:
