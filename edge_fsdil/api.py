@@ -2,10 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 from weakref import WeakSet
@@ -13,15 +12,8 @@ from weakref import WeakSet
 import numpy as np
 
 from edge_fsdil.classifier import transfer
-from edge_fsdil.classifier.classifier import (
-    Answer,
-    ClassifierStore,
-    Correction,
-    CorrectionInfo,
-    Prediction,
-    VersionInfo,
-    answer,
-)
+from edge_fsdil.classifier.answering import Answer, Demands, Prediction, answers
+from edge_fsdil.classifier.classifier import ClassifierStore, Correction, CorrectionInfo, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation, explain
 from edge_fsdil.classifier.export import Exported, export_model
 from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
@@ -42,13 +34,12 @@ from edge_fsdil.pictures.region import parse_area
 from edge_fsdil.site.config import Setup, View, choose_name
 from edge_fsdil.site.flags import flags_of
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.rules import VIEW_RULES
-from edge_fsdil.site.status import CameraStatus, ClassifierStatus, SiteStatus, Status, ViewStatus, status_of
+from edge_fsdil.site.scoring import score_pictures, score_table
+from edge_fsdil.site.status import ClassifierStatus, SiteStatus, Status, site_status, status_of
 from edge_fsdil.versions.store import Home
 from edge_fsdil.versions.version import Version, outline
 from edge_fsdil.watching.frame_loop import FrameLoop
-from edge_fsdil.watching.scoring import score_pictures, score_table
-from edge_fsdil.watching.states import Reading, confident, least_confidences, only_changes
+from edge_fsdil.watching.states import Reading, only_changes
 from edge_fsdil.workbench.framing import Framing
 from edge_fsdil.workbench.shots import PicturesByClass, Shots
 from edge_fsdil.workbench.workbench import Progress, no_progress
@@ -60,7 +51,7 @@ Folder = StrPath | SiteFolder | None
 log = logging.getLogger(__name__)
 
 
-def find_classifier(
+def _find_classifier(
     folder: Folder, classifier: str | None, view: str | None, options: dict[str, Any]
 ) -> tuple[SiteFolder, str, Path]:
     """The site, the classifier's name and its home, which may be empty. `folder` is the site's or the home."""
@@ -84,10 +75,10 @@ class _Sight(NamedTuple):
     setup: Setup
     framing: Framing
     view: View | None
-    threshold: float
+    demands: Demands
 
 
-class Classifier:
+class Classifier(AbstractContextManager["Classifier"]):
     """Classifies with the active version, and follows it and the site's settings as they change. Safe across threads.
 
     `home` is a lone home, a site's folder or one of its homes. `classifier` and `view` choose among several; whole
@@ -104,10 +95,11 @@ class Classifier:
         _unsaved: Version | None = None,
         **options: Any,
     ) -> None:
-        self.site, self.name, self.home = find_classifier(home, classifier, view, options)
-        self.store = (
-            ClassifierStore(Home(self.home), self.site.engine, _unsaved) if _unsaved else self.site.store(self.home)
-        )
+        self.site, self.name, self.home = _find_classifier(home, classifier, view, options)
+        if _unsaved:
+            self.store = ClassifierStore(Home(self.home), self.site.engine, _unsaved)
+        else:
+            self.store = self.site.store(self.home)
         self._view = view
         self._last_sight: _Sight | None = None
 
@@ -125,11 +117,12 @@ class Classifier:
         **options: Any,
     ) -> "Classifier":
         """Start a home at version 0. With `defer`, nothing is written until the first `learn` has a version."""
-        site, name, path = find_classifier(home, classifier, view, options)
+        site, name, path = _find_classifier(home, classifier, view, options)
         Home(path).require_empty()
         if isinstance(classes, str):
             raise EdgeFsdilError("The classes are one string.", 'Pass a list, such as ["open", "closed"].')
-        refuse_reserved(*(names := clean_class_names(classes)))
+        names = clean_class_names(classes)
+        refuse_reserved(*names)
         from edge_fsdil.learning.first_version import first_version
 
         version = first_version(names, os.fspath(backbone), image_size)
@@ -140,12 +133,12 @@ class Classifier:
     @classmethod
     def load(cls, home: Folder, file: StrPath, *, classifier: str | None = None, **options: Any) -> "Classifier":
         """Activate a saved version in a home, which may be new. A new lone home takes its region too."""
-        site, name, path = find_classifier(home, classifier, None, options)
+        site, name, path = _find_classifier(home, classifier, None, options)
         is_new = not Home(path).exists()
         with site.following_classes(path):
             region = transfer.load_version(Home(path), Path(file)).region
         loaded = cls(site, classifier=name)
-        if is_new and region and site.setup().is_lone and not loaded.framing.region:
+        if is_new and region and site.setup().is_lone and not loaded.framing.region:  # HANDOVER is_flat
             loaded.set_region(region)
         elif stale := loaded.status().stale_domains:
             log.warning("This version learned %s through another region than is watched here.", ", ".join(stale))
@@ -159,10 +152,6 @@ class Classifier:
     @property
     def framing(self) -> Framing:
         return self._sight().framing
-
-    @property
-    def unknown_threshold(self) -> float:
-        return self._sight().threshold
 
     @property
     def runtime(self) -> Runtime:
@@ -187,41 +176,39 @@ class Classifier:
         `color` is an array's channel order. `region` takes the place of the view's own for this call.
         """
         framing = None if region is None else replace(self.framing, region=parse_area(region))
-        pictures = picture if (is_several := _is_several(picture)) else [picture]
-        predictions = [each.prediction for _, each in self.answers(pictures, framing, color)]
+        is_several = _is_several(picture)
+        predictions = [each.prediction for each in self.answer(picture if is_several else [picture], framing, color)]
         return predictions if is_several else predictions[0]
 
-    def answers(
+    def answer(
         self, pictures: Iterable[Picture | Crop], framing: Framing | None = None, color: Color = "rgb"
-    ) -> Generator[tuple[Crop, Answer], None, None]:
+    ) -> Iterator[Answer]:
         """Under the view's thresholds and, unless another is given, its framing."""
-        version, (_, own, view, threshold) = self.store.version(), self._sight()
-        encoder = self.store.encoder(version)
-        waiting = (framing or own).crops(pictures, version.cut, color)
-        while crops := list(islice(waiting, encoder.batch_size)):
-            answers = answer(version, encoder, np.array([crop.pixels for crop in crops]), threshold)
-            for crop, found in zip(crops, answers, strict=True):
-                prediction = found.prediction.unless(crop.doubt)
-                yield crop, Answer(confident(prediction, view), found.signature)
+        version, sight = self.store.version(), self._sight()
+        crops = (framing or sight.framing).crops(pictures, version.cut, color)
+        return answers(version, self.store.encoder(version), ((crop, sight.demands) for crop in crops))
+
+    def answers(self, pictures: Any, framing: Framing) -> list[tuple[Crop, Answer]]:  # HANDOVER: answer
+        return [(each.crop, each) for each in self.answer(pictures, framing)]
 
     def explain(self, picture: Picture | Crop, color: Color = "rgb") -> Explanation:
         """The answer, with maps of where the picture is unusual and of what spoke for its class."""
-        version, view = self.store.version(), self.view
-        pixels = self._framing_for("explained").crop(picture, version.cut, color).pixels
-        found = explain(version, self.store.encoder(version), pixels, self.unknown_threshold)
-        return replace(found, prediction=confident(found.prediction, view))
+        version, sight = self.store.version(), self._sight_for("explained")
+        crop = sight.framing.crop(picture, version.cut, color)
+        return explain(version, self.store.encoder(version), crop, sight.demands)
 
     def score(self, pictures: Labelled, color: Color = "rgb", *, progress: Progress = no_progress) -> Score:
         """The error report, under the view's thresholds. Of a folder with splits, the validation split is scored."""
-        framing = self._framing_for("scored")
-        flags, version, tighter = self.flags(_folder_of(pictures))._replace(has_more=True), self.store.version(), None
-        if isinstance(pictures, str | os.PathLike):
-            examples = read_examples(Path(pictures), framing.unturned_region)
+        version, sight, folder = self.store.version(), self._sight_for("scored"), _folder_of(pictures)
+        if folder:
+            examples = read_examples(folder, sight.framing.unturned_region)
             pictures = examples.check | examples.untaught or examples.learn
-        labelled = self._by_class(pictures)[1]
-        score = score_pictures(self.store, labelled, framing, self.view, self.unknown_threshold, color, progress)
-        if flags.files and score.wrong and not score.foreign:
-            tighter = tighter_region(version, Shots(version, labelled, framing), self.store.bench(version, progress))
+        labelled, tighter = self._held_out(pictures), None
+        score = score_pictures(self.store, labelled, sight.framing, sight.view, sight.demands, color, progress)
+        if folder and score.wrong and not score.foreign:
+            shots = Shots(version, labelled, sight.framing)
+            tighter = tighter_region(version, shots, self.store.bench(version, progress))
+        flags = self.flags(folder)._replace(has_more=True)
         return replace(score, advice=advice_for(version, None, score, tighter, flags))
 
     def learn(
@@ -245,17 +232,30 @@ class Classifier:
         `check` holds pictures for the accuracy before and after. `afresh` forgets the earlier lessons. `settings` are
         `epochs`, `seed` and the rest of docs/method.md. `progress` gets a stage's name, its steps done and in all.
         """
-        to_learn, to_check = self._by_class(pictures)
-        held_out = self._by_class(check)[1] if check else {} if to_check is to_learn else to_check
-        lesson = Lesson(domain, to_learn, held_out, method, settings, force, afresh, color)
-        return self._teach(replace(lesson, flags=self.flags(_folder_of(pictures))), progress, on_first)
+        shots, held_out = self._by_class(pictures)
+        held_out = self._held_out(check) if check else held_out
+        flags = self.flags(_folder_of(pictures))
+        lesson = Lesson(domain, shots, held_out, method, settings, force=force, afresh=afresh, color=color, flags=flags)
+        return self.teach(lesson, progress, on_first)
+
+    def teach(
+        self, lesson: Lesson, progress: Progress, on_first: Callable[[LearnResult], object] | None = None
+    ) -> LearnResult:
+        """All of a lesson's steps, in this process. `on_first` hears of the first version only if more follows."""
+        run = self.prepare(lesson)
+        first = run.begin(progress, with_first_phase=bool(on_first or self.store.version().lessons))
+        if first and run.is_finished():
+            return run.advised(first, progress)
+        if first and on_first:
+            on_first(first)
+        return run.advised(run.finish(progress), progress)
 
     def flags(self, files: Path | None = None) -> Flags:
         return flags_of(self.site, self.name, self._view, files)
 
     def prepare(self, lesson: Lesson, unfinished: LessonRun | None = None) -> LessonRun:
-        lesson = replace(lesson, flags=lesson.flags or self.flags())
-        return LessonRun(self.store, lesson, self.framing, self.unknown_threshold, unfinished)
+        lesson, sight = replace(lesson, flags=lesson.flags or self.flags()), self._sight()
+        return LessonRun(self.store, lesson, sight.framing, sight.demands.unknown_threshold, unfinished)
 
     def correct(
         self, picture: Picture | Crop, label: str, *, domain: str | None = None, color: Color = "rgb"
@@ -264,8 +264,8 @@ class Classifier:
 
         It is not activated if the guard objects. `domain` is by default the known one that the picture is most like.
         """
-        crop, view = self.framing.crop(picture, self.store.version().cut, color), self.view
-        return self.store.correct(crop, label, domain, self.unknown_threshold, lambda found: confident(found, view))
+        crop = self.framing.crop(picture, self.store.version().cut, color)
+        return self.store.correct(crop, label, domain, self._sight().demands)
 
     def add_class(
         self,
@@ -281,11 +281,11 @@ class Classifier:
         **settings: Any,
     ) -> LearnResult:
         """Add a class from pictures taken in `domain`, by default the one that was learned last."""
-        version, labelled = self.store.version(), self._by_class({name: pictures})[0]
+        version, (shots, _) = self.store.version(), self._by_class({name: pictures})
         refuse_reserved(name)
-        domain = domain or version.latest_domain
-        lesson = Lesson(domain, labelled, {}, method or version.method, settings, force, color=color, new_class=name)
-        return self._teach(lesson, progress, on_first)
+        domain, method = domain or version.latest_domain, method or version.method
+        lesson = Lesson(domain, shots, method=method, settings=settings, force=force, color=color, new_class=name)
+        return self.teach(lesson, progress, on_first)
 
     def name_class(self, name: str) -> Status:
         """Add a class of which there are no pictures yet. It is never the answer until a lesson has shown it."""
@@ -313,21 +313,20 @@ class Classifier:
         """For the view that was named, or all of the classifier's. With 0, the class has none."""
         version = self.store.version()
         name = version.class_names[version.class_index(name)]
-        views = [self.require_view()] if self._view else [*self.site.setup().views.values()]
-        for view in (each for each in views if each.home == self.home):
+        for view in [self.require_view()] if self._view else self._views():
             least = {key: own for key, own in view.least_confidence.items() if name_key(key) != name_key(name)}
-            self.site.change_view(
-                view.name, None, {"least_confidence": least | ({name: share} if share else {}) or None}
-            )
+            if share:
+                least[name] = share
+            self.site.change_view(view.name, None, {"least_confidence": least or None})
 
     def require_view(self) -> View:
         """The one that was named, or the classifier's only one."""
-        own = [view.name for view in self.site.setup().views.values() if view.home == self.home]
-        return self.site.setup().views[choose_name(self._view, own, "view")]
+        views = {view.name: view for view in self._views()}
+        return views[choose_name(self._view, views, "view")]
 
     def status(self) -> Status:
-        setup = self.site.setup()
-        return status_of(self.store, setup, *framing_of(setup, self.home, self._view))
+        sight = self._sight()
+        return status_of(self.store, sight.setup, sight.framing, sight.view)
 
     def history(self) -> list[VersionInfo]:
         return list(map(self.store.describe, self.store.home.numbers()))
@@ -362,31 +361,26 @@ class Classifier:
 
         It is not activated if it is worse on the pictures to `check` with.
         """
-        home, paths = self.store.written_home(), [Path(file) for file in files]
-        pictures = self._by_class(check)[1] if check else None
+        home, sight = self.store.written_home(), self._sight()
+        held_out = self._held_out(check) if check else {}
 
         def checked(own: Version, draft: Version) -> Version:
-            shots, bench = Shots(own, pictures or {}, self.framing), self.store.bench(own, no_progress)
-            return checked_merge(own, draft, shots, bench, self.unknown_threshold)
+            shots, bench = Shots(own, held_out, sight.framing), self.store.bench(own, no_progress)
+            return checked_merge(own, draft, shots, bench, sight.demands.unknown_threshold)
 
-        return transfer.merge_versions(home, paths, check=checked if pictures else None)
+        return transfer.merge_versions(home, [Path(file) for file in files], check=checked if held_out else None)
 
     def export(
         self, out: StrPath, format: str = "onnx", *, with_corrections: bool = False, with_text: bool = False
     ) -> Exported:
         """Write a model that runs without this package; returns what it was checked on, and what it left out."""
-        engine = self.store.engine.in_fp32() if self.store.step_down_reason() else self.store.engine
-        version, view = self.store.version(), self.view
-        least = least_confidences(view, version.class_names) if view else dict.fromkeys(version.class_names, 0.0)
-        rules = self._framing_for("given to the export"), self.unknown_threshold, least
-        return export_model(version, Path(out).absolute(), format, engine, *rules, with_corrections, with_text)
+        version, sight = self.store.version(), self._sight_for("given to the export")
+        out, engine = Path(out).absolute(), self.store.engine_in_use()
+        return export_model(version, out, format, engine, sight.framing, sight.demands, with_corrections, with_text)
 
     def close(self) -> None:
         """Free the engine. A later call opens it again."""
         self.store.close()
-
-    def __enter__(self) -> "Classifier":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -395,27 +389,32 @@ class Classifier:
         setup, sight = self.site.setup(), self._last_sight
         if sight is None or sight.setup is not setup:
             framing, view = framing_of(setup, self.home, self._view)
-            sight = self._last_sight = _Sight(setup, framing, view, (view or setup.config).unknown_threshold)
+            least_confidence = view.least_confidence if view else {}
+            demands = Demands((view or setup.config).unknown_threshold, least_confidence)
+            sight = self._last_sight = _Sight(setup, framing, view, demands)
         return sight
 
-    def _teach(
-        self, lesson: Lesson, progress: Progress, on_first: Callable[[LearnResult], object] | None
-    ) -> LearnResult:
-        is_in_use = bool(self.store.version().lessons)
-        return self.prepare(lesson).run(progress, on_first or ((lambda first: None) if is_in_use else None))
-
-    def _framing_for(self, purpose: str) -> Framing:
-        if self.view is None and len(self.framing.watched) > 1:
+    def _sight_for(self, purpose: str) -> _Sight:
+        sight = self._sight()
+        if sight.view is None and len(sight.framing.watched) > 1:
             log.warning(
                 "Several views share %r, so pictures %s must be cut out already. Else name a view.", self.name, purpose
             )
-        return self.framing
+        return sight
+
+    def _views(self) -> list[View]:
+        return [view for view in self.site.setup().views.values() if view.home == self.home]
+
+    def _held_out(self, pictures: Labelled) -> PicturesByClass:
+        """Of a folder with splits, the one to check with; else all."""
+        shots, held_out = self._by_class(pictures)
+        return held_out or shots
 
     def _by_class(self, pictures: Labelled) -> tuple[PicturesByClass, PicturesByClass]:
-        """Those to learn from and those to check with, which differ only for a folder with splits."""
-        if isinstance(pictures, str | os.PathLike):
-            examples = read_examples(Path(pictures), self.framing.unturned_region)
-            return examples.learn, examples.check or examples.learn
+        """The shots, and the pictures that a folder with splits holds out."""
+        if folder := _folder_of(pictures):
+            examples = read_examples(folder, self.framing.unturned_region)
+            return examples.learn, examples.check
         if not isinstance(pictures, Mapping):
             raise EdgeFsdilError("The pictures are not labelled.", 'Pass {"class name": [pictures]}, or a folder.')
         for name, own in pictures.items():
@@ -423,10 +422,10 @@ class Classifier:
                 raise EdgeFsdilError(f"The class name {name!r} is not text.", f"Pass it as {str(name)!r}.")
             if not _is_several(own):
                 raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
-        return pictures, pictures
+        return pictures, {}
 
 
-class Site:
+class Site(AbstractContextManager["Site"]):
     """The cameras, views and classifiers of a site's folder or a lone home. It follows edits and new versions.
 
     Keyword `options` override the settings. Every failure raises `EdgeFsdilError`.
@@ -446,12 +445,8 @@ class Site:
         self, paths: StrPath | Iterable[StrPath], camera: str | None = None, *, changes: bool = False
     ) -> Generator[Reading, None, None]:
         """Readings of pictures, folders and recordings, through the views of a camera, which stays closed."""
-
-        def fail(error: EdgeFsdilError) -> None:
-            raise error
-
         listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-        readings = FrameLoop(self._folder, camera=camera).play([Path(path) for path in listed], fail)
+        readings = FrameLoop(self._folder, camera=camera).play([Path(path) for path in listed])
         yield from only_changes(readings) if changes else readings
 
     def score(
@@ -477,38 +472,20 @@ class Site:
 
     def status(self) -> SiteStatus:
         setup, classifiers = self._folder.setup(), {}
-        cameras = {
-            name: CameraStatus(name, str(camera.address), camera.fps, [view.name for view in setup.views_of(name)])
-            for name, camera in setup.cameras.items()
-        }
-        views = {
-            name: ViewStatus(
-                name,
-                view.camera,
-                view.classifier,
-                view.region,
-                view.hold,
-                view.unknown_threshold,
-                {key: getattr(view, key) for key in VIEW_RULES},
-            )
-            for name, view in setup.views.items()
-        }
         for name, home in self._folder.homes().items():
+            status = problem = None
             try:
-                status, problem = self.classifier(name).status() if Home(home).exists() else None, None
+                status = self.classifier(name).status() if Home(home).exists() else None
             except EdgeFsdilError as error:
-                status, problem = None, str(error)
-            own = [view.name for view in views.values() if view.classifier == name]
-            classifiers[name] = ClassifierStatus(name, str(home), own, status, problem)
-        return SiteStatus(str(self._folder.path), cameras, views, classifiers)
+                problem = str(error)
+            views = [view.name for view in setup.views.values() if view.classifier == name]
+            classifiers[name] = ClassifierStatus(name, str(home), views, status, problem)
+        return site_status(self._folder.path, setup, classifiers)
 
     def close(self) -> None:
         """End `readings`, from any thread, and release the cameras."""
         for loop in list(self._loops):
             loop.close()
-
-    def __enter__(self) -> "Site":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

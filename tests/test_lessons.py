@@ -61,10 +61,14 @@ def test_corrections_made_while_prompts_are_trained_are_kept(home, gaining, has_
         other.correct(picture("blue", seed=51), "navy", domain="day")
 
     pending, classifier = [meanwhile], Classifier(home)
-    result = classifier.prepare(Lesson("night", shots("night", 3), settings={"epochs": 1})).run(
-        lambda stage, *_: stage == "Learning" and pending and pending.pop()(),
-        (lambda first: None) if has_two_phases else None,
-    )
+
+    def progress(stage, *_):
+        if stage == "Learning" and pending:
+            pending.pop()()
+
+    run = classifier.prepare(Lesson("night", shots("night", 3), settings={"epochs": 1}))
+    assert bool(run.begin(progress, has_two_phases)) == has_two_phases
+    result = run.finish(progress)
     assert result.activated and result.method == "pgo-lda" and classifier.status().classes[2] == "navy"
     assert counts(home) == {"day": [7, 6, 7], "night": [3, 3, 3]}
     assert [classifier.rollback().version for _ in range(4)][2:] == [result.version, 1]

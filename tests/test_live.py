@@ -16,7 +16,7 @@ from edge_fsdil.cameras.address import CameraAddress
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import is_blank
 from edge_fsdil.watching.capture import require_real_picture
-from edge_fsdil.watching.states import UNAVAILABLE, UNKNOWN, Debouncer, State, Unfamiliarity
+from edge_fsdil.watching.states import UNAVAILABLE, UNKNOWN, Debouncer, Drift, State
 from pictures import picture
 
 
@@ -50,11 +50,14 @@ def test_a_state_that_is_no_longer_seen_expires_even_if_nothing_settles():
 
 
 def test_lasting_drift_gives_one_notice_each_time():
-    watch, frames = (
-        Unfamiliarity(),
-        [True] * 5 + [False] * 20 + [True] * 30 + [False] + [True] * 30 + [False] * 20 + [True] * 20,
-    )
-    assert [second for second, unknown in enumerate(frames) if watch.update(unknown, second, 10)] == [34, 115]
+    frames = [True] * 5 + [False] * 20 + [True] * 30 + [False] + [True] * 30 + [False] * 20 + [True] * 20
+    drift, beginnings = Drift(), []
+    for second, is_unknown in enumerate(frames):
+        was_lasting = drift.is_lasting
+        drift.update(is_unknown, second, 10)
+        if drift.is_lasting and not was_lasting:
+            beginnings.append(second)
+    assert beginnings == [34, 115]
 
 
 def test_a_covered_lens_is_blank_and_a_dim_scene_is_not():

@@ -172,8 +172,11 @@ def test_a_moved_camera_is_scored_as_it_would_be_watched_and_nothing_is_stored(h
     assert (found.right, found.reasons) == (2, {MOVED: 1})
     gate, moved = lenient.classifier(), yard("green", x=8)
     assert gate.score({"green": [moved]}).right == 1 and gate.explain(moved).prediction.label == "green"
-    assert gate.predict(yard(x=30)).reason == MOVED
+    far = gate.predict(yard(x=30))
+    assert far.reason == MOVED and gate.explain(yard(x=30)).prediction == far
     assert pickle.loads(pickle.dumps(gate.framing)).scene.is_known()  # a lesson's second phase runs in a child
+    done = gate.correct(yard(x=30), far.best)
+    assert (done.was, done.now, done.fixed, done.reason) == (None, None, False, MOVED)
 
 
 def test_frigates_recordings_are_scored_by_their_times(home, tmp_path, run):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from camera import MjpegCamera, free_port
 from edge_fsdil import Classifier, Site
-from edge_fsdil.classifier.classifier import answer
+from edge_fsdil.classifier.answering import answers
 from edge_fsdil.cli import guided
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots, write_folder
@@ -78,7 +78,7 @@ def test_a_running_site_follows_edits_lessons_and_a_lost_camera(tmp_path, home, 
 
 
 def test_cameras_take_turns_when_the_engine_cannot_keep_up(tmp_path, home, yard, camera, monkeypatch):
-    monkeypatch.setattr("edge_fsdil.watching.frame_loop.answer", lambda *given: time.sleep(0.01) or answer(*given))
+    monkeypatch.setattr("edge_fsdil.watching.frame_loop.answers", lambda *given: time.sleep(0.01) or answers(*given))
     folder = write_site(tmp_path / "site", yard.url, home, skip_unchanged=0)
     with editing(folder) as (cameras, views):
         cameras["porch"] = {"source": camera.url}

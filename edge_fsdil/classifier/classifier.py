@@ -5,7 +5,6 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -13,13 +12,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.classifier.answering import Demands, answers
+from edge_fsdil.classifier.answering import Prediction as Prediction  # HANDOVER
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import stamp_of
 from edge_fsdil.core.names import clean_name, name_key, refuse_reserved
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
 from edge_fsdil.engines.table import beyond_int8
-from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.correction import corrected
 from edge_fsdil.learning.label_set import child_of, with_classes
 from edge_fsdil.pictures.crops import Crop
@@ -46,28 +45,6 @@ class EngineSettings:
 
     def in_fp32(self) -> "EngineSettings":
         return replace(self, engine=beyond_int8(self.engine), precision="fp32")
-
-
-@dataclass(frozen=True)
-class Prediction:
-    label: str | None  # None is unknown
-    best: str
-    confidence: float  # 0 to 1
-    version: int
-    probabilities: dict[str, float]
-    novelty: float | None  # distance from what was learned; unknown above `unknown_threshold`
-    entropy: float | None  # of VPrompt's mixture
-    reason: str | None = None  # why it is unknown, in words
-    untaught: tuple[str, ...] = ()  # the classes of which no picture was learned
-
-    def unless(self, doubt: str | None) -> "Prediction":
-        return replace(self, label=None, reason=doubt) if doubt else self
-
-
-@dataclass(frozen=True, eq=False)
-class Answer:
-    prediction: Prediction
-    signature: Array  # a short unit vector that is alike for pictures that look alike, whatever the version
 
 
 @dataclass(frozen=True)
@@ -114,33 +91,8 @@ class VersionInfo:
     all_corrections: int = 0
 
 
-def answer(version: Version, encoder: Encoder, images: Array, threshold: float | Sequence[float] = 1.0) -> list[Answer]:
-    """For images [batch, size, size, 3], with one `unknown_threshold` for all or one for each."""
-    thresholds = threshold if isinstance(threshold, Sequence) else [threshold] * len(images)
-    judged, signatures, entropies = encoder.answer(version.graph, version.prompts, version.head, images, thresholds)
-    return [Answer(*each) for each in zip(predictions_of(version, judged, entropies), signatures, strict=True)]
-
-
-def predictions_of(version: Version, judged: Judged, entropies: Array | None = None) -> list[Prediction]:
-    probabilities, novelties, reasons = judged
-    names, predictions = version.class_names, []
-    for index, (shares, novelty, reason) in enumerate(
-        zip(probabilities.tolist(), novelties.tolist(), reasons, strict=True)
-    ):
-        best = names[shares.index(confidence := max(shares))]
-        prediction = Prediction(
-            label=None if reason else best,
-            best=best,
-            confidence=confidence,
-            version=version.number,
-            probabilities=dict(zip(names, shares, strict=True)),
-            novelty=None if math.isnan(novelty) else novelty,
-            entropy=None if entropies is None else float(entropies[index]),
-            reason=reason,
-            untaught=version.untaught,
-        )
-        predictions.append(prediction)
-    return predictions
+def answer(version: Version, encoder: Encoder, images: Any, thresholds: Any) -> list[Any]:  # HANDOVER: answers
+    return list(answers(version, encoder, zip(map(Crop, images), map(Demands, thresholds), strict=True)))
 
 
 def taken_away(before: Version, after: Version) -> list[str]:
@@ -183,9 +135,12 @@ class ClassifierStore:
                     log.warning("%s Going on with version %d.", error.cause, self._version.number)
             return self._version
 
+    def engine_in_use(self) -> EngineSettings:
+        return self.engine.in_fp32() if os.access(self.home.step_down_path, os.F_OK) else self.engine
+
     def encoder(self, version: Version) -> Encoder:
         """The first use opens the engine, and builds it if it is not cached. A step down to FP32 opens another."""
-        engine = self.engine.in_fp32() if os.access(self.home.step_down_path, os.F_OK) else self.engine
+        engine = self.engine_in_use()
         with self._opening:
             opened = self._encoder
             if not (opened and opened[0] == engine and opened[1].backbone.same_towers(version.backbone)):
@@ -193,7 +148,7 @@ class ClassifierStore:
         return opened[1].ready_for(version.graph)
 
     def bench(self, version: Version, progress: Progress) -> Workbench:
-        encoder, precision = self.encoder(version), "fp32" if self.step_down_reason() else self.engine.precision
+        encoder, precision = self.encoder(version), self.engine_in_use().precision
         return Workbench(version.backbone, encoder.device_config, encoder.see, self.engine.engine, precision, progress)
 
     @property
@@ -208,29 +163,34 @@ class ClassifierStore:
             self.home.start(self._unsaved)
         return self.home
 
-    def correct(
-        self, crop: Crop, label: str, domain: str | None, threshold: float, as_shown: Callable[[Prediction], Prediction]
-    ) -> Correction:
-        """As a version, which is active unless the guard objects. `as_shown` applies its view's least confidences."""
+    def correct(self, crop: Crop, label: str, domain: str | None, demands: Demands) -> Correction:
+        """As a version, which is active unless the guard objects."""
         version, images = self.version(), np.stack([view_of(crop.pixels, view) for view in range(VIEWS)])
         version.class_index(label)
         domain = None if domain is None else clean_name(domain, "domain")
         encoder, home, started = self.encoder(version), self.written_home(), time.perf_counter()
         with home.changing():
             parent = home.active()
-            features, patches = parent.see(encoder.see, images)
+            features, _ = parent.see(encoder.see, images)
             if not np.isfinite(features).all():
                 raise EdgeFsdilError(f"{encoder.runtime} gave values that are not finite.", "Try --precision fp32.")
             stored = home.store(corrected(parent, features, label, domain and known_spelling(parent, domain)))
-            objections = list(stored.origin.objections)
-            active = parent if objections else home.point_at(stored)
-        judged = ((each, each.head.judge(features[:1], patches[:1], threshold)) for each in (parent, active))
-        was, now = (as_shown(predictions_of(*each)[0]) for each in judged)
-        kept, label = {point.number for point in active.corrections}, str(stored.origin.label)
-        replaced = [point.number for point in parent.corrections if point.number and point.number not in kept]
-        outcome = was.label, now.label, now.label == label, round(time.perf_counter() - started, 2), not objections
+            active = parent if stored.origin.objections else home.point_at(stored)
+        was, now = (next(answers(each, encoder, [(crop, demands)])).prediction for each in (parent, active))
+        kept = {point.number for point in active.corrections}
         return Correction(
-            stored.number, parent.number, label, str(stored.origin.domain), *outcome, objections, replaced, now.reason
+            version=stored.number,
+            parent=parent.number,
+            label=str(stored.origin.label),
+            domain=str(stored.origin.domain),
+            was=was.label,
+            now=now.label,
+            fixed=now.label == stored.origin.label,
+            seconds=round(time.perf_counter() - started, 2),
+            activated=not stored.origin.objections,
+            objections=list(stored.origin.objections),
+            replaced=[point.number for point in parent.corrections if point.number and point.number not in kept],
+            reason=now.reason,
         )
 
     def name_class(self, name: str) -> None:

@@ -7,12 +7,13 @@ from operator import itemgetter
 import numpy as np
 from PIL import Image, ImageDraw
 
-from edge_fsdil.classifier.classifier import Prediction, answer
+from edge_fsdil.classifier.answering import Demands, Prediction, answers
 from edge_fsdil.core.arrays import Array, squared_distances
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.encoder import Encoder
 from edge_fsdil.head.patches import around_patches, windows_of
 from edge_fsdil.model.readout import GRID, cell_weights
+from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.version import Version
 
 PANEL_SIZE = 448  # pixels
@@ -39,15 +40,14 @@ def has_map(version: Version) -> bool:
     return any(lesson.has_patches for lesson in version.lessons)
 
 
-def explain(version: Version, encoder: Encoder, pixels: Array, threshold: float = 1.0) -> Explanation:
-    """For one crop [size, size, 3]."""
+def explain(version: Version, encoder: Encoder, crop: Crop, demands: Demands) -> Explanation:
     if not has_map(version):
         raise EdgeFsdilError(
             "This classifier has not learned what its pictures' patches look like, so it has no map.",
             "Teach it a lesson with `edge-fsdil learn`.",
         )
-    prediction = answer(version, encoder, pixels[None], threshold)[0].prediction
-    features, patches = version.see(encoder.see, pixels[None])
+    prediction = next(answers(version, encoder, [(crop, demands)])).prediction
+    features, patches = version.see(encoder.see, crop.pixels[None])
     maps = [gauge.map(features, patches) for gauge in version.head.gauges if gauge.patch_mean.size]
     unusual, evidence = min(maps, key=itemgetter(0))[1], _evidence(version, features, patches[0])
     if not np.isfinite(unusual).all():
@@ -81,8 +81,7 @@ def _evidence(version: Version, features: Array, patches: Array) -> Array | None
 
 
 def _rows(values: Array) -> list[list[float]]:
-    rows: list[list[float]] = values.astype(float).round(4).tolist()
-    return rows
+    return values.astype(float).round(4).tolist()
 
 
 def _tinted(pixels: Array, strengths: Array, color: tuple[int, int, int], caption: str) -> Array:

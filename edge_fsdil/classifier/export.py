@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from edge_fsdil import pictures
+from edge_fsdil.classifier.answering import Demands
 from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.classifier.transfer import without_lone_shots
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -41,8 +42,7 @@ def export_model(
     format: str,
     config: EngineSettings,
     framing: Framing,
-    threshold: float,
-    least_confidences: dict[str, float],
+    demands: Demands,
     with_corrections: bool,
     with_text: bool,
 ) -> Exported:
@@ -58,8 +58,7 @@ def export_model(
     version = own if with_corrections else without_lone_shots(own)
     recipe = _recipe(version, format, config, (version.graph, "text") if with_text else (version.graph,))
     verdict, tensors, size = passing_verdict(recipe), _tensors(version), version.backbone.image_size
-    left_out = _left_out(own, version) + ["the text tower"] * (own.backbone.has_text and not with_text)
-    left_out += ["following the camera"] * bool(framing.scene and framing.scene.is_known())
+    left_out = _left_out(own, version, with_text, framing)
 
     sources = {name.replace(version.graph, "image"): folder_of(recipe) / name for name in verdict.files}
     sources |= {path.name: path for path in shipped("export").iterdir() if path.is_file()}
@@ -70,9 +69,9 @@ def export_model(
             shutil.copyfile(source, partial)
     with replacing(out / "model.npz") as partial, partial.open("wb") as file:
         np.savez(file, **tensors)
-    shapes = {
-        name: [1, *each.shape[1:]] if name in ("prompts", "gates") else each.shape for name, each in tensors.items()
-    }
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items() if name != "keys"}
+    for name in shapes.keys() & {"prompts", "gates"}:  # a pool is mixed into one before it goes in
+        shapes[name][0] = 1
     area = within(framing.region, version.found_region)
     corners = area if isinstance(area, Quad) else None
     description = {
@@ -87,10 +86,9 @@ def export_model(
         "roi": None if corners else area,
         "corners": corners,
         "precision": recipe.choice.precision,
-        "inputs": {"image": [1, size, size, 3], "thresholds": [1, 1]}
-        | {name: shapes[name] for name in shapes if name != "keys"},
-        "unknown_threshold": threshold,
-        "least_confidence": least_confidences,
+        "inputs": {"image": [1, size, size, 3], "thresholds": [1, 1]} | shapes,
+        "unknown_threshold": demands.unknown_threshold,
+        "least_confidence": demands.least_confidences(version.class_names),
         "left_out": left_out,
     }
     write_atomically(out / _DESCRIPTION, json.dumps(description, indent=2).encode())
@@ -119,7 +117,12 @@ def _tensors(version: Version) -> dict[str, Any]:
     return tensors if keys is None else tensors | {"keys": keys}
 
 
-def _left_out(own: Version, exported: Version) -> list[str]:
+def _left_out(own: Version, exported: Version, with_text: bool, framing: Framing) -> list[str]:
     count = len(own.corrections) - len(exported.corrections)
-    corrections = [f"{count} correction{'s' * (count > 1)}"] * (count > 0)
-    return corrections + ["the means of one or two shots"] * (own.lessons != exported.lessons)
+    are_missing = {
+        f"{count} correction{'s' * (count > 1)}": count > 0,
+        "the means of one or two shots": own.lessons != exported.lessons,
+        "the text tower": own.backbone.has_text and not with_text,
+        "following the camera": framing.scene and framing.scene.is_known(),
+    }
+    return [words for words, is_missing in are_missing.items() if is_missing]

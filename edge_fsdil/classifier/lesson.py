@@ -1,4 +1,4 @@
-"""A lesson from start to finish, wherever it comes from.
+"""A lesson from start to finish, wherever it comes from. Its caller takes the steps of `LessonRun` in their order.
 
 In the first phase the sums learn it, with no PyTorch, and their version answers at once. In the second the prompts
 are trained from the same start, so that no shot counts twice, and take its place only where they show a gain.
@@ -6,21 +6,20 @@ are trained from the same start, so that no shot counts twice, and take its plac
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
-from edge_fsdil.classifier.classifier import ClassifierStore, answer, known_spelling
-from edge_fsdil.core.arrays import Array, evenly
-from edge_fsdil.core.files import locked, write_atomically
+from edge_fsdil.classifier.classifier import ClassifierStore, known_spelling
+from edge_fsdil.classifier.step_down import step_down_if_needed
 from edge_fsdil.core.names import clean_name
-from edge_fsdil.engines.encoder import Runtime, reference_encoder, shared_encoder
+from edge_fsdil.engines.encoder import Runtime
 from edge_fsdil.engines.interface import Choice
+from edge_fsdil.head.head import Judged
 from edge_fsdil.learning import label_set
 from edge_fsdil.learning.advice import Flags, advice_for
 from edge_fsdil.learning.answers import answers_and_suspects, checked_answers
@@ -39,9 +38,6 @@ from edge_fsdil.workbench.framing import Framing
 from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import PicturesByClass, Shots
 from edge_fsdil.workbench.workbench import Progress
-
-_FIRST_COMPARED, _MOST_COMPARED = 3, 16  # shots, with FP32; the rest only if it makes a difference to the first
-_TIE = 0.1  # between two classes this close in probability, any rounding decides
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +91,19 @@ class LearnResult:
         return replace(self, answers=[], report=self.report and replace(self.report, mistakes=[]))
 
 
+class _Attempt(NamedTuple):
+    """The lesson as one method has learned it, not yet stored."""
+
+    draft: Version
+    learned: Learned
+    ran_on: Choice | Runtime
+
+
 class LessonRun:
-    """It can be pickled between the phases, so that a child process takes over the second."""
+    """`begin`; then `finish`, unless it `is_finished`; then `advised`.
+
+    It can be pickled between them, so that a child process takes over the second phase.
+    """
 
     def __init__(
         self,
@@ -113,68 +120,65 @@ class LessonRun:
         if store.home.exists():
             with store.home.changing():  # fails in a read-only home, and migrates an older one before it is read
                 pass
-        self._base = active = store.version()  # the version whose place the lesson takes
-        self.first: Version | None = None  # from the sums, once it is active
-        self.start: Version  # what it learns from
-        earlier = unfinished and not lesson.afresh and unfinished.first
-        if unfinished and earlier and _edits_since(store.home, earlier) is not None:
-            self._base, self.start = earlier, replace(unfinished.start, classes=active.classes)
-        else:
-            self.start = (
-                replace(_untaught(store.home, active), found_region=active.found_region) if lesson.afresh else active
-            )
-            if lesson.new_class is not None:
-                self.start = label_set.with_classes(self.start, [lesson.new_class])
+        active = store.version()
+        self._base = active  # the version whose place the lesson takes
+        self.start: Version = _untaught(store.home, active) if lesson.afresh else active  # what it learns from
+        if unfinished and unfinished.first and unfinished.can_be_replaced() and not lesson.afresh:
+            self._base, self.start = unfinished.first, replace(unfinished.start, classes=active.classes)
+        elif lesson.new_class is not None:
+            self.start = label_set.with_classes(self.start, [lesson.new_class])
         self._method = method_for(self.start, lesson.method).name
         self._shots = Shots(self.start, lesson.pictures, framing, lesson.color)
         held_out = {name: list(own) for name, own in lesson.held_out.items()}
         self._held_out = Shots(self.start, held_out, framing, lesson.color) if any(held_out.values()) else None
         self._names = [name for each in sorted(lesson.names, key=self.start.class_index) for name in lesson.names[each]]
-        self._learned: dict[str | None, Learned] = {}  # by method
-        self._ran: dict[str, Choice | Runtime] = {}  # by method
+        self.first: Version | None = None  # from the sums, once it is active
+        self._result: LearnResult  # this and the next are of the version that was stored last
+        self._checked: Judged | None = None  # its answers to the held-out pictures
 
-    def run(
-        self,
-        progress: Progress,
-        on_first: Callable[[LearnResult], object] | None,
-        finish_elsewhere: Callable[["LessonRun"], LearnResult] | None = None,
-    ) -> LearnResult:
-        """`on_first` hears that the first version is active, if more follows. Without it there is no first phase.
-
-        The papers' methods have no head from sums, so they have none either.
-        """
+    def begin(self, progress: Progress, with_first_phase: bool = True) -> LearnResult | None:
+        """The result of the first phase, if there is one. The papers' methods have no head from sums, and so none."""
+        if with_first_phase and self._method in (DEFAULT_METHOD, SUMS_ONLY):
+            return self.run_sums(progress)
         self._frame(progress)
-        if on_first and self._method in (DEFAULT_METHOD, SUMS_ONLY):
-            stored, result = self._conclude(self._learn(SUMS_ONLY, progress))
-            self.first = stored if result.activated else None
-            if not (result.activated and (self._trains_prompts() or self._is_reduced())):
-                return self._advised(result, progress)
-            on_first(result)
-        return self._advised(finish_elsewhere(self) if finish_elsewhere else self.finish(progress), progress)
+        return None
 
     def run_sums(self, progress: Progress) -> LearnResult:
-        """The first phase and no more, for a few shots in passing. It needs no PyTorch."""
+        """The first phase, whatever the method. It needs no PyTorch, and is enough for a few shots in passing."""
         self._frame(progress)
-        return self._conclude(self._learn(SUMS_ONLY, progress))[1]
+        self.first = self._conclude(self._learn(SUMS_ONLY, progress))
+        return self._result
+
+    def is_finished(self) -> bool:
+        """After a first phase: whether it was refused, or has left nothing to train or to compare with FP32."""
+        return self.first is None or not (self._has_prompts_to_train(self.first) or self._is_reduced())
 
     def finish(self, progress: Progress) -> LearnResult:
         """The second phase, or the only one. Returns the result of whichever version stays."""
-        if (first := self.first) is None:
-            draft = self._learn(self._method, progress)
-            return self._conclude(self._after_step_down(draft, progress) or draft)[1]
-        best = first
-        if self._trains_prompts() and (trained := self._learn(self._method, progress)).method == self._method:
-            best = trained
-        best, home = self._after_step_down(best, progress) or best, self._store.home
-        for caution in (each for each in best.origin.cautions if each not in first.origin.cautions):
-            log.warning("%s", caution)
-        with home.changing():
-            edits = _edits_since(home, first)
-            if best is not first and edits is None:
-                log.warning("The trained prompts are not used: the active version changed while they were learned.")
-            elif best is not first and edits is not None and self._is_wanted(best):
-                return self._result(_activate_with_edits(home, best, first, edits), True)
-        return self._result(first, True)
+        if self.first:
+            self._improve_on(self.first, progress)
+        else:
+            attempt = self._learn(self._method, progress)
+            self._conclude(self._again_in_fp32(attempt.draft, progress) or attempt)
+        return replace(self._result, seconds=self._seconds())
+
+    def advised(self, result: LearnResult, progress: Progress) -> LearnResult:
+        """With the next steps: by the held-out pictures, or else by its own shots."""
+        if not result.activated:
+            return result
+        version, score = self._store.home.read(result.version), result.report
+        if self._held_out and self._checked:
+            score = Score.of(checked_answers(self._checked, self._held_out, version.class_names), version.class_names)
+        may_gain = score and score.mistakes and self._settings.find_region and not self._is_first_lesson()
+        tighter = tighter_region(self.start, self._shots, self._store.bench(self.start, progress)) if may_gain else None
+        return replace(result, advice=advice_for(version, result.domain, score, tighter, self._lesson.flags or Flags()))
+
+    def run(self, progress: Progress, on_first: Any, finish_elsewhere: Any = None) -> LearnResult:  # HANDOVER
+        if first := self.begin(progress, bool(on_first)):
+            if self.is_finished():
+                return self.advised(first, progress)
+            on_first(first)
+        return self.advised(finish_elsewhere(self) if finish_elsewhere else self.finish(progress), progress)
 
     def can_be_replaced(self) -> bool:
         """Whether nothing but corrections and renamings builds on it, so that a new run can take its place."""
@@ -183,10 +187,9 @@ class LessonRun:
     def _frame(self, progress: Progress) -> None:
         """Put the pictures in one place. A first lesson also chooses the part that is read."""
         self._shots.show_scene()
-        if self._is_first() and self._settings.find_region:
-            self.start, self._shots = with_found_region(
-                self.start, self._shots, self._store.bench(self.start, progress)
-            )
+        if self._is_first_lesson() and self._settings.find_region:
+            bench = self._store.bench(self.start, progress)
+            self.start, self._shots = with_found_region(self.start, self._shots, bench)
         elif self._lesson.afresh and self._shots.can_be_cut_again:
             self.start = replace(self.start, found_region=None)
         self._shots = self._shots.cut_as(self.start.cut)
@@ -195,107 +198,74 @@ class LessonRun:
             self._held_out = self._held_out.cut_as(whole).apart_from(self._shots.cut_as(whole))
         self._held_out = self._held_out and self._held_out.cut_as(self.start.cut)
 
-    def _is_first(self) -> bool:
-        """Or as good as: it teaches the only domain whole, after its region changed. A new part spoils any other."""
-        start, framing = self.start, self._shots.framing
-        is_only_domain = start.domains == [known_spelling(start, self._lesson.domain)]
-        is_whole = is_only_domain and len(self._shots.present) == len(start.classes)
-        is_stale = len(framing.watched) == 1 and start.stale_domains(framing.watched, framing.known_rotation)
-        return not start.lessons or bool(is_whole and is_stale)
+    def _improve_on(self, first: Version, progress: Progress) -> None:
+        """Trained prompts that show a gain take its place, and so does the lesson in FP32 if that is needed."""
+        better = None
+        if self._has_prompts_to_train(first):
+            trained = self._learn(self._method, progress)
+            better = trained if trained.draft.method == self._method else None  # without a gain it is the sums' again
+        better = self._again_in_fp32(better.draft if better else first, progress) or better
+        if not (better and self._is_wanted(better.draft)):
+            return
+        if stored := _activate_in_place_of(self._store.home, first, better.draft):
+            self._take_result(better, stored, activated=True)
+        else:
+            log.warning("The trained prompts are not used: the active version changed while they were learned.")
 
-    def _learn(self, method: str, progress: Progress) -> Version:
-        lesson, start, base, held_out = self._lesson, self.start, self._base, self._held_out
-        bench, domain = self._store.bench(self.start, progress), known_spelling(start, lesson.domain)
-        learned = learn(start, domain, self._shots, METHODS[method], self._settings, bench, held_out, self._threshold)
-        origin, runtime = learned.draft.origin, self._store.encoder(start).runtime
-        self._ran |= {SUMS_ONLY: runtime, method: bench.choice or runtime}
-        self._learned[origin.method], before = learned, origin.before
-        is_other_start = (lesson.afresh or start.cut != base.cut) and not base.head.linear.is_empty
-        if held_out and is_other_start and held_out.can_be_cut_again:  # "before" is what its owner had
-            before = percent(are_right(judged_pictures(base, held_out, bench, self._threshold), held_out))
-        action = "start afresh" if lesson.afresh else "learn" if lesson.new_class is None else "add class"
-        return replace(learned.draft, origin=msgspec.structs.replace(origin, action=action, before=before))
-
-    def _advised(self, result: LearnResult, progress: Progress) -> LearnResult:
-        """By the pictures that were given to check with, or else by its own shots."""
-        if not result.activated:
-            return result
-        version, score = self._store.home.read(result.version), result.report
-        if self._held_out and (checked := self._learned[result.method].checked):
-            score = Score.of(checked_answers(checked, self._held_out, version.class_names), version.class_names)
-        may_gain = score and score.mistakes and self._settings.find_region and not self._is_first()
-        tighter = tighter_region(self.start, self._shots, self._store.bench(self.start, progress)) if may_gain else None
-        return replace(result, advice=advice_for(version, result.domain, score, tighter, self._lesson.flags or Flags()))
-
-    def _after_step_down(self, draft: Version, progress: Progress) -> Version | None:
-        """If FP32 labels the shots otherwise, the classifier runs in FP32 from now on, and learns the lesson in it."""
-        store = self._store
-        if not self._is_wanted(draft) or not self._is_reduced():
+    def _again_in_fp32(self, draft: Version, progress: Progress) -> _Attempt | None:
+        """None unless its shots show that the classifier must step down."""
+        is_at_risk = self._is_wanted(draft) and self._is_reduced()
+        if not (is_at_risk and step_down_if_needed(self._store, draft, self._shots, progress)):
             return None
-        encoders = store.encoder(draft), reference_encoder(draft.backbone, store.engine.device_config)
-        compared = evenly(len(self._shots), _MOST_COMPARED)
-
-        def shares(indices: Array) -> tuple[Array, Array]:
-            """[shots, classes] in this engine, and in FP32."""
-            progress("Comparing with FP32", 0, len(indices))
-            answers = (answer(draft, encoder, self._shots.batch(indices)) for encoder in encoders)
-            found, exact = (np.array([[*each.prediction.probabilities.values()] for each in own]) for own in answers)
-            progress("Comparing with FP32", len(indices), len(indices))
-            return found, exact
-
-        if np.allclose(*shares(compared[evenly(len(compared), _FIRST_COMPARED)]), atol=_TIE / 2):
-            return None
-        both, rows = shares(compared), np.arange(len(compared))
-        gaps = [one.max(axis=1) - one[rows, other.argmax(axis=1)] for one, other in (both, both[::-1])]
-        differences = int((np.maximum(*gaps) >= _TIE).sum())
-        if not differences:
-            return None
-        runtime, marker = encoders[0].runtime, store.home.step_down_path
-        reason = (
-            f"{runtime.engine} {runtime.precision} labelled {differences} of {len(compared)} shots of "
-            f"{draft.origin.domain!r} differently from FP32."
-        )
-        log.warning("%s This classifier runs in FP32 from now on, until you delete %s.", reason, marker)
-        _built_before_anyone_is_sent_to_it = shared_encoder(draft.backbone, store.engine.in_fp32(), draft.graph)
-        with locked(store.home.path):
-            write_atomically(marker, f"{reason}\n".encode())
         for shots in filter(None, (self._shots, self._held_out)):
             shots.seen.clear()
         return self._learn(draft.origin.method or self._method, progress)
 
-    def _conclude(self, draft: Version) -> tuple[Version, LearnResult]:
-        home, base = self._store.written_home(), self._base
+    def _learn(self, method: str, progress: Progress) -> _Attempt:
+        lesson, start, base, held_out = self._lesson, self.start, self._base, self._held_out
+        bench, domain = self._store.bench(start, progress), known_spelling(start, lesson.domain)
+        learned = learn(start, domain, self._shots, METHODS[method], self._settings, bench, held_out, self._threshold)
+        origin = learned.draft.origin
+        is_other_start = (lesson.afresh or start.cut != base.cut) and not base.head.linear.is_empty
+        if held_out and is_other_start and held_out.can_be_cut_again:  # "before" is what its owner had
+            before = percent(are_right(judged_pictures(base, held_out, bench, self._threshold), held_out))
+            origin = msgspec.structs.replace(origin, before=before)
+        if lesson.afresh or lesson.new_class is not None:
+            origin = msgspec.structs.replace(origin, action="start afresh" if lesson.afresh else "add class")
+        ran_on = bench.choice if bench.choice and origin.method != SUMS_ONLY else self._store.encoder(start).runtime
+        return _Attempt(replace(learned.draft, origin=origin), learned, ran_on)
+
+    def _conclude(self, attempt: _Attempt) -> Version | None:
+        """Store the lesson's first version, even if it is refused. Returns it if it is active."""
+        home, is_wanted = self._store.written_home(), self._is_wanted(attempt.draft)
+        if is_wanted and (stored := _activate_in_place_of(home, self._base, attempt.draft)):
+            self._take_result(attempt, stored, activated=True)
+            return stored
         with home.changing():
-            edits = _edits_since(home, base) if self._is_wanted(draft) else None
-            activated = edits is not None and (not edits or _same_classes(draft, base))
-            stored = _activate_with_edits(home, draft, base, edits or []) if activated else home.store(draft)
-        for caution in stored.origin.cautions:
+            stored = home.store(attempt.draft)
+        self._take_result(attempt, stored, activated=False)
+        if is_wanted:
+            overtaken = f"Version {self._base.number}, which it learned from, is no longer the active one."
+            self._result.objections.append(overtaken)
+        return None
+
+    def _take_result(self, attempt: _Attempt, stored: Version, activated: bool) -> None:
+        origin, told = stored.origin, self.first.origin.cautions if self.first else ()
+        for caution in (each for each in origin.cautions if each not in told):
             log.warning("%s", caution)
-        result = self._result(stored, activated)
-        if self._is_wanted(draft) and not activated:
-            result.objections.append(f"Version {base.number}, which it learned from, is no longer the active one.")
-        return stored, result
-
-    def _is_wanted(self, draft: Version) -> bool:
-        objections = draft.origin.objections
-        return not objections or (self._lesson.force and NOT_FINITE not in objections)
-
-    def _trains_prompts(self) -> bool:
-        is_plain = self.first is not None and self.first.stops_early
-        return self._method == DEFAULT_METHOD and not is_plain and has_prompts_to_try(self.start, self._shots)
-
-    def _is_reduced(self) -> bool:
-        return self._store.encoder(self.start).runtime.precision != "fp32"
-
-    def _result(self, stored: Version, activated: bool) -> LearnResult:
-        origin = stored.origin
-        assert origin.domain and origin.method
-        ran, name_of = self._ran[origin.method], self._names.__getitem__ if self._names else self._shots.describe
-        answers, suspects = answers_and_suspects(self._learned[origin.method], self._shots, name_of)
-        return LearnResult(
-            *(stored.number, origin.domain, origin.method, stored.backbone.name, ran.engine, ran.precision, ran.device),
+        name_of = self._names.__getitem__ if self._names else self._shots.describe
+        answers, suspects = answers_and_suspects(attempt.learned, self._shots, name_of)
+        self._checked = attempt.learned.checked
+        self._result = LearnResult(
+            version=stored.number,
+            domain=str(origin.domain),
+            method=str(origin.method),
+            backbone=stored.backbone.name,
+            engine=attempt.ran_on.engine,
+            precision=attempt.ran_on.precision,
+            device=attempt.ran_on.device,
             images=len(self._shots),
-            seconds=round(time.monotonic() - self._started, 2),
+            seconds=self._seconds(),
             activated=activated,
             before=origin.before,
             after=origin.after,
@@ -310,6 +280,27 @@ class LessonRun:
             found_region=stored.found_region,
         )
 
+    def _is_first_lesson(self) -> bool:
+        """Or as good as: it teaches the only domain whole, after its region changed. A new part spoils any other."""
+        start, framing = self.start, self._shots.framing
+        is_only_domain = start.domains == [known_spelling(start, self._lesson.domain)]
+        is_whole = is_only_domain and len(self._shots.present) == len(start.classes)
+        is_stale = len(framing.watched) == 1 and start.stale_domains(framing.watched, framing.known_rotation)
+        return not start.lessons or bool(is_whole and is_stale)
+
+    def _is_wanted(self, draft: Version) -> bool:
+        objections = draft.origin.objections
+        return not objections or (self._lesson.force and NOT_FINITE not in objections)
+
+    def _has_prompts_to_train(self, first: Version) -> bool:
+        return self._method == DEFAULT_METHOD and not first.stops_early and has_prompts_to_try(self.start, self._shots)
+
+    def _is_reduced(self) -> bool:
+        return self._store.encoder(self.start).runtime.precision != "fp32"
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._started, 2)
+
 
 def _untaught(home: Home, active: Version) -> Version:
     """A version with today's classes that has learned nothing, in the active one's place."""
@@ -317,11 +308,29 @@ def _untaught(home: Home, active: Version) -> Version:
         first = home.read(home.numbers()[0]) if home.exists() else active
         texts = [[(entry.id, entry.text) for entry in version.classes] for version in (first, active)]
         if not (first.lessons or first.corrections) and texts[0] == texts[1]:
-            return replace(first, number=active.number, classes=active.classes, next_class_id=active.next_class_id)
+            first = replace(first, classes=active.classes, next_class_id=active.next_class_id)
+            return replace(first, number=active.number, found_region=active.found_region)
     from edge_fsdil.learning.first_version import first_version
 
     made = first_version(active.class_names, active.backbone.name, active.backbone.image_size)
-    return replace(made, number=active.number)
+    return replace(made, number=active.number, found_region=active.found_region)
+
+
+def _activate_in_place_of(home: Home, base: Version, draft: Version) -> Version | None:
+    """The draft as it is stored; None if more than corrections and renamings have come since `base`.
+
+    Each of those is made again as a version of its own, so that `rollback` undoes them in the owner's order.
+    """
+    with home.changing():
+        edits = _edits_since(home, base)
+        if edits is None or (edits and not _same_classes(draft, base)):
+            return None
+        stored = newest = home.store(draft)
+        for before, after in pairwise([base, *edits]):
+            child = replace(label_set.child_of(newest, after.origin.action), origin=after.origin, classes=after.classes)
+            newest = home.store(carried_corrections(child, before, after))
+        home.point_at(newest)
+    return stored
 
 
 def _edits_since(home: Home, base: Version) -> list[Version] | None:
@@ -334,21 +343,9 @@ def _edits_since(home: Home, base: Version) -> list[Version] | None:
     for number in reversed(line[: line.index(base.number)]):
         with suppress(DamagedError):  # the next one holds its sums too
             edits.append(home.read(number))
-    are_small = all(
-        edit.origin.action in (CORRECTION, DROPPING, RENAMING) and _same_classes(edit, base) for edit in edits
-    )
-    return edits if are_small else None
+    are_small = (edit.origin.action in (CORRECTION, DROPPING, RENAMING) and _same_classes(edit, base) for edit in edits)
+    return edits if all(are_small) else None
 
 
 def _same_classes(one: Version, other: Version) -> bool:
     return one.class_ids.tolist() == other.class_ids.tolist()
-
-
-def _activate_with_edits(home: Home, draft: Version, base: Version, edits: list[Version]) -> Version:
-    """Each edit is made again as a version of its own, so that `rollback` undoes them in the owner's order."""
-    stored = newest = home.store(draft)
-    for before, after in pairwise([base, *edits]):
-        child = replace(label_set.child_of(newest, after.origin.action), origin=after.origin, classes=after.classes)
-        newest = home.store(carried_corrections(child, before, after))
-    home.point_at(newest)
-    return stored

@@ -46,7 +46,8 @@ def without_lone_shots(version: Version) -> Version:
     shared = replace(version.with_lessons(without_lone_means(version.lessons)), corrections=())
     whole = {lesson.ids: lesson.pictures.sum() for lesson in shared.lessons}
     domains = [lesson.domain for lesson in version.lessons if whole.get(lesson.ids) != lesson.pictures.sum()]
-    if not (domains := domains + [point.domain for point in version.corrections]):
+    domains += [point.domain for point in version.corrections]
+    if not domains:
         return shared
     if lost := [version.class_names[index] for index in np.flatnonzero(version.taught & ~shared.taught)]:
         raise EdgeFsdilError(
@@ -54,9 +55,8 @@ def without_lone_shots(version: Version) -> Version:
             f"Teach at least {FEWEST_SHARED} shots of each in one domain.",
         )
     log.warning(
-        "Corrections and classes of one or two shots stay on this device, so the copy may answer otherwise in %s. "
-        "Teach at least %d shots of each class there to pass that on.",
-        *(quoted(distinct_names(domains)), FEWEST_SHARED),
+        "Corrections and classes of one or two shots stay on this device, so the copy may answer otherwise in "
+        f"{quoted(distinct_names(domains))}. Teach at least {FEWEST_SHARED} shots of each class there to pass that on."
     )
     return shared
 
@@ -116,28 +116,28 @@ def merge_versions(
         draft_for(others[0])  # what is refused leaves the home as it was
         load_version(home, paths[0], action, sender)
     with home.changing():
-        stored = own = home.active()
+        own = home.active()
         if draft := draft_for(own):
             draft = check(own, draft) if check else draft
-            stored = home.store(
-                replace(draft, origin=msgspec.structs.replace(draft.origin, action=action, sender=sender))
-            )
-        objections = list(draft.origin.objections) if draft else []
-        if draft and not objections:
-            home.point_at(stored)
+            found = msgspec.structs.replace(draft.origin, action=action, sender=sender)
+            stored = home.store(replace(draft, origin=found))
+            if not found.objections:
+                home.point_at(stored)
+        else:
+            stored, found = own, Origin(action)
     was = replace(own, lessons=(), corrections=(), classes=()) if before is None else own
     return Merged(
         stored.number,
         changed=stored is not was,
-        activated=not objections,
+        activated=not found.objections,
         shots=stored.shots - was.shots,
         corrections=len(stored.corrections) - len(was.corrections),
         domains=distinct_names([*was.domains, *stored.domains])[len(was.domains) :],
         classes=stored.class_names[len(was.classes) :],
-        objections=objections,
-        costs=draft.origin.costs if draft else {},
-        before=draft.origin.before if draft else None,
-        after=draft.origin.after if draft else None,
+        objections=list(found.objections),
+        costs=found.costs,
+        before=found.before,
+        after=found.after,
     )
 
 

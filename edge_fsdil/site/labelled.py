@@ -41,10 +41,13 @@ class Moment(NamedTuple):
         return f"{self.video} at {as_time(self.seconds)}"
 
 
+FrameFile = Path | PastFrame | Moment
+
+
 class LabelledView(NamedTuple):
     """One view of one frame."""
 
-    file: Path | PastFrame | Moment
+    file: FrameFile
     view: View
 
     @property
@@ -72,7 +75,7 @@ def labelled_views(
     labelled: dict[str, dict[str, list[LabelledView]]] = {}
     class_names: dict[str, str] = {}
     for row in rows:
-        first = firsts.setdefault(each := row.picture, row)
+        each, first = row.picture, firsts.setdefault(row.picture, row)
         if name_key(first.label) != name_key(row.label):
             raise EdgeFsdilError(
                 f"Line {row.line} of {table} calls {each.view.name!r} in {each.file.name} {row.label!r}, "
@@ -89,7 +92,7 @@ def with_frames(
     setup: Setup, labelled: Iterable[LabelledView], is_lesson: bool = False
 ) -> Iterator[tuple[LabelledView, Frame]]:
     """Each frame is decoded once, and put back in place if the camera had moved. A lesson's give it landmarks."""
-    by_camera: dict[str, dict[Path | PastFrame | Moment, list[LabelledView]]] = {}
+    by_camera: dict[str, dict[FrameFile, list[LabelledView]]] = {}
     for each in labelled:
         by_camera.setdefault(each.view.camera, {}).setdefault(each.file, []).append(each)
     for camera, by_file in by_camera.items():
@@ -110,9 +113,7 @@ def crop_views(setup: Setup, labelled: Iterable[LabelledView], cut: Cut) -> dict
     }
 
 
-def _decoded(
-    files: list[Path | PastFrame | Moment], rotation: int
-) -> Iterator[tuple[Path | PastFrame | Moment, Frame]]:
+def _decoded(files: list[FrameFile], rotation: int) -> Iterator[tuple[FrameFile, Frame]]:
     moments = sorted(each for each in files if isinstance(each, Moment))
     frames = frames_at(moments[0].video, (each.seconds for each in moments), rotation) if moments else iter(())
     for moment in moments:
@@ -129,9 +130,8 @@ def _decoded(
 class _Views:
     def __init__(self, setup: Setup, camera: str | None, usual: str | None) -> None:
         self._owner, self._usual = "the site" if camera is None else f"the camera {camera!r}", usual
-        self._all = (
-            [*setup.views.values()] if camera is None else setup.views_of(choose_name(camera, setup.cameras, "camera"))
-        )
+        chosen = None if camera is None else choose_name(camera, setup.cameras, "camera")
+        self._all = [view for view in setup.views.values() if chosen in (None, view.camera)]
         self._by_name = _by_spelling((each, view) for view in self._all for each in _number_spellings(view.name))
 
     def named(self, written: str, where: str) -> View:
@@ -149,11 +149,11 @@ class _Views:
 
 
 def _frames(setup: Setup, table: Path, frames: Path | None, views: _Views) -> Iterator[_Row]:
-    by_path = _by_spelling(
-        ((each, file) for file in require_pictures(frames) for each in _path_spellings(file, frames)) if frames else ()
-    )
+    files = require_pictures(frames) if frames else []
+    by_path = _by_spelling((each, file) for file in files for each in _path_spellings(file.relative_to(frames or "")))
     for row in read_labels(table):
-        view = views.named(row.view, where := f"Line {row.line} of {table}")
+        where = f"Line {row.line} of {table}"
+        view = views.named(row.view, where)
         camera = setup.cameras[view.camera]
         file = _frame_file(row.frame, by_path, where, frames) if frames else _past_frame(row.frame, camera, where)
         yield _Row(row.line, row.label, LabelledView(file, view))
@@ -173,10 +173,8 @@ def _stretches(table: Path, video: Path, views: _Views) -> Iterator[_Row]:
                     f"{where} calls {as_time(span.start)} {span.label!r}, and line {latest.line} {latest.label!r}.",
                     "Let one end where the other starts.",
                 )
-            latest, count = (
-                max(latest, span, key=lambda each: each.end),
-                math.ceil(FRAMES_PER_VIDEO / counts[name_key(span.label)]),
-            )
+            latest = max(latest, span, key=lambda each: each.end)
+            count = math.ceil(FRAMES_PER_VIDEO / counts[name_key(span.label)])
             edge = min(_EDGE * (span.end - span.start), _MOST_EDGE_SECONDS)
             for seconds in np.linspace(span.start + edge, span.end - edge, 2 * count + 1)[1::2].tolist():
                 yield _Row(span.line, span.label, LabelledView(Moment(seconds, video, span.line, where), view))
@@ -207,9 +205,8 @@ def _past_frame(written: str, camera: CameraSettings, where: str) -> PastFrame:
         raise EdgeFsdilError(cause, error.next_step) from None
 
 
-def _path_spellings(file: Path, folder: Path) -> set[str]:
-    below = file.relative_to(folder)
-    return {below.as_posix(), below.with_suffix("").as_posix(), file.name, *_number_spellings(file.stem)}
+def _path_spellings(below: Path) -> set[str]:
+    return {below.as_posix(), below.with_suffix("").as_posix(), below.name, *_number_spellings(below.stem)}
 
 
 def _number_spellings(name: str) -> set[str]:

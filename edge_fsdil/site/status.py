@@ -1,11 +1,13 @@
 """What `status` tells of a classifier and of a site."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from edge_fsdil.classifier.classifier import ClassifierStore
 from edge_fsdil.pictures.region import Area
 from edge_fsdil.site.config import LONE_NAME, Setup, View
+from edge_fsdil.site.rules import VIEW_RULES
 from edge_fsdil.workbench.framing import Framing
 
 
@@ -68,7 +70,8 @@ def status_of(store: ClassifierStore, setup: Setup, framing: Framing, view: View
     version, home = store.version(), store.home
     named = home.pointer().version if home.exists() else None
     is_damaged = named not in (None, version.number) and store.describe(named or 0).damaged
-    has_camera = view and not (setup.is_lone and setup.config.camera is None and view.camera == LONE_NAME)
+    is_assumed = setup.is_lone and setup.config.camera is None  # HANDOVER is_flat
+    has_camera = view and not (is_assumed and view.camera == LONE_NAME)
     return Status(
         version=version.number,
         classes=list(version.class_names),
@@ -86,3 +89,14 @@ def status_of(store: ClassifierStore, setup: Setup, framing: Framing, view: View
         untaught=list(version.untaught),
         found_region=list(version.found_region) if version.found_region else None,
     )
+
+
+def site_status(folder: Path, setup: Setup, classifiers: dict[str, ClassifierStatus]) -> SiteStatus:
+    cameras, views = {}, {}
+    for name, camera in setup.cameras.items():
+        own = [view.name for view in setup.views_of(name)]
+        cameras[name] = CameraStatus(name, str(camera.address), camera.fps, own)
+    for name, view in setup.views.items():
+        rules, threshold = {key: getattr(view, key) for key in VIEW_RULES}, view.unknown_threshold
+        views[name] = ViewStatus(name, view.camera, view.classifier, view.region, view.hold, threshold, rules)
+    return SiteStatus(str(folder), cameras, views, classifiers)

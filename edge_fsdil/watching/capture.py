@@ -20,7 +20,6 @@ from edge_fsdil.watching.position import Position
 _CANDIDATES_PER_SHOT = 4
 _LEAST_SECONDS, _PATIENCE_SECONDS = 1.0, 3.0  # the second counts from the last new picture
 
-
 log = logging.getLogger(__name__)
 
 
@@ -32,8 +31,9 @@ def open_camera(site: SiteFolder, name: str) -> FrameSource:
             log.info("Borrowing the camera %s from the running process.", borrowed.address)
             return borrowed
         borrowed.close()
+    own = Camera(settings, steady=Position(site.setup(), name).steady)
     with ExitStack() as on_failure:
-        on_failure.callback((own := Camera(settings, steady=Position(site.setup(), name).steady)).close)
+        on_failure.callback(own.close)
         own.wait_until_open()
         on_failure.pop_all()
     return own
@@ -45,16 +45,15 @@ def remember_camera(site: SiteFolder, is_chosen: bool) -> None:
     A recording never displaces a camera, and nothing moves a running process to another.
     """
     setup = site.setup()
-    if not (setup.is_lone and LONE_NAME in setup.cameras and Home(site.path).exists()):
+    if not (setup.is_lone and LONE_NAME in setup.cameras and Home(site.path).exists()):  # HANDOVER is_flat
         return
     address = setup.cameras[LONE_NAME].address
+    is_live = address.kind != "file"
     with suppress(EdgeFsdilError):  # a read-only home still classifies
-        if "camera" not in read_toml(setup.file):
-            is_kept = is_chosen or address.kind != "file"
-        elif (is_kept := is_chosen and address.kind != "file") and (running := BorrowedCamera.find(site.path)):
+        is_first = "camera" not in read_toml(setup.file)
+        if not is_first and is_chosen and (running := BorrowedCamera.find(site.path)):
             running.close()
-            is_kept = False
-        if is_kept:
+        elif (is_chosen or is_live) if is_first else (is_chosen and is_live):
             site.set_setting("camera", address.target)
 
 

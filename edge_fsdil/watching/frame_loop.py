@@ -1,16 +1,17 @@
-"""The frame loop: frames in, from cameras or files; readings out, into the table of states.
+"""A frame's way, from a camera or a file into the table of states.
 
-A frame is decoded once. Each of its views reuses its last answer if it is unchanged, and otherwise waits for the
-engine, in batches. The loop sleeps until a camera, which keeps to its `fps`, has news.
+The newest frame is taken. Each of its views reuses its last answer if it is unchanged, and otherwise waits for the
+engine, which answers a batch of crops. The answer is held until it has lasted, and the reading goes into the table.
+The loop sleeps until a camera, which keeps to its `fps`, has news.
 """
 
 import logging
+import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -18,122 +19,57 @@ import numpy as np
 
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.lending import Lender
-from edge_fsdil.classifier.classifier import answer
+from edge_fsdil.classifier.answering import Demands, answers
+from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.pictures.crops import Cut
 from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, is_unchanged
+from edge_fsdil.pictures.pixels import ArrayPixels
 from edge_fsdil.pictures.playback import decoded, listed_files, read_ahead
-from edge_fsdil.site.config import Setup, View, choose_name
+from edge_fsdil.pictures.region import Area, within
+from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.versions.version import Version
 from edge_fsdil.watching.capture import remember_camera
-from edge_fsdil.watching.judges import Judges
+from edge_fsdil.watching.feeds import FOLLOW_SECONDS, Arrival, CameraFeed, Feed, Feeds, Look, Track
+from edge_fsdil.watching.judges import Judge, Judges
 from edge_fsdil.watching.position import Position
 from edge_fsdil.watching.priority import EngineShare, inference_running
-from edge_fsdil.watching.states import PAUSED, Reading, Row, StateTable
-from edge_fsdil.watching.view_tracker import Look, Query, ViewTracker
+from edge_fsdil.watching.states import PAUSED, Debouncer, Reading, State, StateTable
 
-_FOLLOW_SECONDS = 0.25  # edits are noticed this often
+_UNTAUGHT_CUT = Cut(112)
+_CELL_PIXELS, _FEWEST_CELLS = 12, 6  # along one side of a thumbnail
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class _Feed:
-    """One camera's views. It takes no new frame until each of them has had its answer for the last."""
-
-    position: Position
-    trackers: list[ViewTracker] = field(default_factory=list)
-    waiting: deque[Query] = field(default_factory=deque)
-    frame: Frame | None = None
-    looks: int = 0
-    is_reported_lost: bool = False
 
 
 class FrameLoop:
     def __init__(self, site: SiteFolder, camera: str | None = None) -> None:
         """`camera` names the only one to watch."""
         self.site, self.table = site, StateTable(site)
+        self.is_started = self.is_stopped = False
         self._only = camera and choose_name(camera, self.table.setup.cameras, "camera")
-        self.cameras: dict[str, Camera] = {}
+        self._news, self._share, self._resources = threading.Event(), EngineShare(), ExitStack()
         self._judges = Judges(self.table)
         self.troubles = self._judges.troubles
-        self.is_started = self.is_stopped = False
-        self._setup: Setup | None = None
-        self._versions: dict[str, Version | None] = {}
-        self._feeds: dict[str, _Feed] = {}  # by camera, in the order of their turns
-        self._news, self._share, self._followed_at = threading.Event(), EngineShare(), 0.0
+        self._feeds = Feeds(self.table, self._judges, self._only, self._news.set)
         self._asked: set[str] = set()  # views; the table's lock guards it
-        self._is_served = False  # only then can a view be asked, and so wait for that
-        self._closing: list[threading.Thread] = []
-        self._resources = ExitStack()
-        self.table.on_row.append(self._warn_of_drift)
 
-    def start(self) -> None:
-        """Open the engines, which may have to be built, and only then the cameras. `watch` does it if need be."""
-        if not self.is_started:
-            self._judges.open_all()
-            self._follow_edit(self.table.setup)
-            self._resources.enter_context(closing(Lender(self.site.path, lambda: self.cameras)))
-            self._resources.enter_context(inference_running())
-            self.is_started = True
+    @property
+    def cameras(self) -> dict[str, Camera]:
+        return {name: feed.camera for name, feed in self._feeds.by_camera.items()}
 
-    def watch(self, frames: int | None = None, forever: bool = False) -> Iterator[Reading]:
-        """A reading for each view and look, and one for each view when its camera is lost.
+    def position(self, camera: str) -> Position | None:
+        return feed.position if (feed := self._feeds.by_camera.get(camera)) else None
 
-        It ends when every camera is a recording that has ended, or has had `frames` looks; a site does not wait for
-        a lost camera's share. With `forever` it never ends, and the end of a recording is a loss. Without, running
-        it counts as asking the views that wait for that.
-        """
-        self._is_served = forever
-        self.start()
-        while not self.is_stopped:
-            self._news.clear()
-            yield from filter(self._record_unless_paused, self._step(frames, forever))
-            left = [(feed, self.cameras[name]) for name, feed in self._feeds.items() if feed.looks != frames]
-            has_frames = any(camera.latest not in (None, feed.frame) for feed, camera in left)
-            if has_frames or any(feed.waiting for feed in self._feeds.values()):
-                continue
-            gives_up = frames is not None and not self.table.setup.is_lone
-            left = [(feed, each) for feed, each in left if feed.trackers and not (gives_up and feed.is_reported_lost)]
-            if not forever and all(camera.ended and camera.latest in (None, feed.frame) for feed, camera in left):
-                return
-            self._news.wait(_FOLLOW_SECONDS)
+    def frame(self, camera: str) -> Frame | None:
+        """The one that its views' latest readings are of."""
+        return feed.frame if (feed := self._feeds.by_camera.get(camera)) else None
 
-    def play(
-        self,
-        paths: Sequence[Path],
-        on_error: Callable[[EdgeFsdilError], object],
-        frames: int | None = None,
-        usual_fps: float | None = None,
-    ) -> Iterator[Reading]:
-        """Files in a camera's place, turned as its frames are. Each stands alone; a recording keeps its own time."""
-        files, name = listed_files(paths), choose_name(self._only, self.table.setup.cameras, "camera")
-        if not self.table.setup.views_of(name):
-            raise EdgeFsdilError(f"The camera {name!r} has no views.", "Add one in site.toml, or name another camera.")
-        self._judges.open_all()
-        settings, position = self.table.setup.cameras[name], Position(self.table.setup, name, is_live=False)
-        feed = self._feeds[name] = _Feed(position)
-        scene = self.table.setup.scene(name)
-        for item, seconds in read_ahead(decoded(files, settings.rotation, settings.fps or usual_fps)):
-            if isinstance(item, EdgeFsdilError):
-                on_error(item)
-                continue
-            file, frame, is_first = item
-            self.table.follow()
-            setup = self.table.setup
-            self._track(feed, setup.views_of(name), [] if is_first else feed.trackers)
-            is_recording = frame.offset is not None  # a picture has no earlier frame to be compared with
-            if is_first and is_recording:
-                position = Position(setup, name, is_live=False)
-            frame = position.steady(frame) if is_recording else scene.steady(frame)
-            look = Look(frame, str(file), frame.offset or 0, time.monotonic() - seconds, setup, is_recording)
-            readings = self._look(feed, look, feed.trackers)
-            while feed.waiting:
-                readings += self._answer_batch()
-            by_view = {reading.view: reading for reading in readings}
-            yield from (self._record(by_view[view]) for view in setup.views if view in by_view)
-            if feed.looks == frames:
-                return
+    def unfinished(self, frames: int | None) -> list[str]:
+        """The cameras that were lost before `watch` had all that it wanted of them."""
+        feeds = self._feeds.by_camera.items()
+        return [name for name, feed in feeds if feed.tracks and feed.camera.is_lost and feed.frames_taken != frames]
 
     def ask(self, views: Iterable[str]) -> None:
         """Judge them on their camera's newest frame, and settle and report their states at once. From any thread."""
@@ -141,17 +77,14 @@ class FrameLoop:
             self._asked.update(views)
         self._news.set()
 
-    def position(self, camera: str) -> Position | None:
-        return feed.position if (feed := self._feeds.get(camera)) else None
-
-    def frame(self, camera: str) -> Frame | None:
-        """The one that its views' latest readings are of."""
-        return feed.frame if (feed := self._feeds.get(camera)) else None
-
-    def unfinished(self, frames: int | None) -> list[str]:
-        """The cameras that were lost before `watch` had all that it wanted of them."""
-        feeds = self._feeds.items()
-        return [name for name, feed in feeds if feed.trackers and self.cameras[name].is_lost and feed.looks != frames]
+    def start(self) -> None:
+        """Open the engines, which may have to be built, and only then the cameras. `watch` does it if need be."""
+        if not self.is_started:
+            self._judges.open_all()
+            self._feeds.follow_edit()
+            self._resources.enter_context(closing(Lender(self.site.path, lambda: self.cameras)))
+            self._resources.enter_context(inference_running())
+            self.is_started = True
 
     def stop(self) -> None:
         """End `watch`, from any thread."""
@@ -161,88 +94,187 @@ class FrameLoop:
     def close(self) -> None:
         self.stop()
         self._resources.close()
-        for camera in self.cameras.values():
-            self._release(camera)
-        for thread in self._closing:
-            thread.join()
+        self._feeds.close()
 
-    def _step(self, frames: int | None, forever: bool) -> Iterator[Reading]:
-        if self.table.setup is not self._setup or time.monotonic() - self._followed_at >= _FOLLOW_SECONDS:
-            yield from self._follow()
-        setup = self.table.setup
-        for name, feed in self._feeds.items():
-            camera, now = self.cameras[name], time.monotonic()
-            if feed.waiting or feed.looks == frames:
+    def play(
+        self,
+        paths: Sequence[Path],
+        on_error: Callable[[EdgeFsdilError], object] | None = None,
+        frames: int | None = None,
+        usual_fps: float | None = None,
+    ) -> Iterator[Reading]:
+        """Files in a camera's place, turned as its frames are. Each stands alone; a recording keeps its own time.
+
+        A file that cannot be read raises, unless there is an `on_error`.
+        """
+        setup, files, feed = self.table.setup, listed_files(paths), Feed()
+        name = choose_name(self._only, setup.cameras, "camera")
+        if not setup.views_of(name):
+            raise EdgeFsdilError(f"The camera {name!r} has no views.", "Add one in site.toml, or name another camera.")
+        self._judges.open_all()
+        settings, scene = setup.cameras[name], setup.scene(name)
+        for item, seconds in read_ahead(decoded(files, settings.rotation, settings.fps or usual_fps)):
+            if isinstance(item, EdgeFsdilError):
+                if on_error is None:
+                    raise item
+                on_error(item)
                 continue
-            asked = self._take_asked(feed)
-            if (frame := camera.latest) is not None and (frame is not feed.frame or asked):
-                if feed.is_reported_lost:
-                    log.info("The camera %s is back.", camera.address)
-                if not feed.looks:
-                    remember_camera(self.site, is_chosen=False)
-                clock = now if frame.offset is None else frame.offset
-                look = Look(frame, str(camera.address), clock, now, setup, True, camera.fps)
-                own = [each for each in feed.trackers if each not in asked and not self._rests(each.view)]
-                own = own if frame is not feed.frame else []
-                yield from self._look(feed, replace(look, is_asked=True), asked) + self._look(feed, look, own)
-            elif not feed.is_reported_lost and (camera.is_lost or (forever and camera.ended)):
-                feed.is_reported_lost = True
-                if camera.is_lost:
-                    cause = camera.trouble or f"The camera {camera.address} gives no frames."
-                    log.warning("%s%s", cause, "" if camera.ended else " Trying again for as long as it takes.")
-                else:
-                    log.info("The video %s has ended.", camera.address)
-                yield from (tracker.lose_camera(self.table) for tracker in feed.trackers)
+            file, frame, is_first = item
+            self.table.follow()
+            setup = self.table.setup
+            feed.track(setup.views_of(name), [] if is_first else feed.tracks)
+            feed.frames_taken += 1
+            if frame.offset is None:  # a picture has no earlier frame to be compared with
+                frame, longest_reuse = scene.steady(frame), 0.0
+            else:
+                if is_first:
+                    position = Position(setup, name, is_live=False)
+                frame, longest_reuse = position.steady(frame), setup.longest_reuse
+            arrival = Arrival(frame, str(file), frame.offset or 0, time.monotonic() - seconds, longest_reuse)
+            readings = self._share_out(feed, arrival, feed.tracks)
+            while feed.waiting:
+                readings += self._answer_batch([feed])
+            by_view = {reading.view: reading for reading in readings}
+            for reading in (by_view[view] for view in setup.views if view in by_view):
+                self.table.record(reading)
+                yield reading
+            if feed.frames_taken == frames:
+                return
+
+    def watch(self, frames: int | None = None, forever: bool = False) -> Iterator[Reading]:
+        """A reading for each view and frame, and one for each view when its camera is lost.
+
+        It ends when every camera is a recording that has ended or, with `frames`, has given that many or is lost.
+        With `forever` it never ends, and the end of a recording is a loss. Without, running it counts as asking the
+        views that wait for that.
+        """
+        self._feeds.is_served = forever
+        self.start()
+        while not self.is_stopped:
+            self._news.clear()
+            yield from filter(self._record_unless_paused, self._step(frames))
+            feeds = self._feeds.by_camera.values()
+            wanted = [feed for feed in feeds if feed.frames_taken != frames]
+            if any(feed.waiting for feed in feeds) or any(feed.has_new_frame for feed in wanted):
+                continue
+            awaited = [feed for feed in wanted if feed.tracks and (frames is None or not feed.is_reported_lost)]
+            if not forever and all(feed.camera.ended and not feed.has_new_frame for feed in awaited):
+                return
+            self._news.wait(FOLLOW_SECONDS)
+
+    def _step(self, frames: int | None) -> Iterator[Reading]:
+        yield from self._feeds.follow()
+        feeds = self._feeds.by_camera.values()
+        for feed in feeds:
+            if not feed.waiting and feed.frames_taken != frames:
+                yield from self._take_newest_frame(feed)
         with self._share.working():
-            readings = self._answer_batch()
+            readings = self._answer_batch(feeds)
         yield from readings
         self._share.rest_if_due()
 
-    def _rests(self, view: View) -> bool:
-        return view.paused or (view.look == "asked" and self._is_served)
+    def _take_newest_frame(self, feed: CameraFeed) -> list[Reading]:
+        camera, asked = feed.camera, self._take_asked(feed)
+        frame, now = camera.latest, time.monotonic()
+        is_new = frame is not feed.frame
+        if frame is None or not (is_new or asked):
+            return self._feeds.follow_loss(feed)
+        if feed.is_reported_lost:
+            log.info("The camera %s is back.", camera.address)
+        if not feed.frames_taken:
+            remember_camera(self.site, is_chosen=False)
+        feed.frame, feed.is_reported_lost = frame, False
+        feed.frames_taken += is_new
+        clock = now if frame.offset is None else frame.offset
+        arrival = Arrival(frame, str(camera.address), clock, now, self.table.setup.longest_reuse, camera.fps)
+        readings = self._share_out(feed, arrival._replace(longest_reuse=0, is_asked=True), asked)
+        others = [track for track in feed.tracks if is_new and track not in asked and not self._feeds.rests(track.view)]
+        return readings + self._share_out(feed, arrival, others)
 
-    def _take_asked(self, feed: _Feed) -> list[ViewTracker]:
+    def _take_asked(self, feed: Feed) -> list[Track]:
         if not self._asked:
             return []
         with self.table.lock:
-            asked = [tracker for tracker in feed.trackers if tracker.view.name in self._asked]
-            self._asked &= self.table.setup.views.keys() - {tracker.view.name for tracker in asked}
-        return [tracker for tracker in asked if not tracker.view.paused]
+            asked = [track for track in feed.tracks if track.view.name in self._asked]
+            self._asked &= self.table.setup.views.keys() - {track.view.name for track in asked}
+        return [track for track in asked if not track.view.paused]
 
-    def _look(self, feed: _Feed, look: Look, trackers: list[ViewTracker]) -> list[Reading]:
+    def _share_out(self, feed: Feed, arrival: Arrival, tracks: list[Track]) -> list[Reading]:
         """The readings that need no engine. The other views begin to wait, the changed ones first."""
-        feed.looks += look.frame is not feed.frame
-        feed.frame, feed.is_reported_lost = look.frame, False
-        homes = {tracker.view.classifier: tracker.view.home for tracker in trackers}
+        homes = {track.view.classifier: track.view.home for track in tracks}
         judges = {name: self._judges.get(name, home) for name, home in homes.items()}
-        found = [
-            tracker.reuse_or_query(look, judges[name])
-            for tracker in trackers
-            if judges[name := tracker.view.classifier] or not self._judges.is_opening(name)
-        ]
-        feed.waiting += sorted((each for each in found if isinstance(each, Query)), key=lambda query: query.is_refresh)
-        return [each for each in found if isinstance(each, Reading)]
+        readings, looks = [], []
+        for track in tracks:
+            judge = judges[track.view.classifier]
+            if judge is None and self._judges.is_opening(track.view.classifier):
+                continue
+            doubt = track.view.doubt_about(arrival.frame, judge.version.cut if judge else _UNTAUGHT_CUT)
+            if doubt or judge is None:
+                readings.append(self._hold(track, arrival, None, doubt))
+            elif look := _look_unless_unchanged(track, arrival, judge):
+                looks.append((track, look))
+            else:
+                readings.append(self._hold(track, arrival, track.last))
+        feed.waiting.update(sorted(looks, key=lambda each: each[1].is_refresh))
+        return readings
 
-    def _answer_batch(self) -> list[Reading]:
+    def _answer_batch(self, feeds: Iterable[Feed]) -> list[Reading]:
         """Cameras take turns, so that one with hundreds of changed views holds up no other."""
-        name = next((name for name, feed in self._feeds.items() if feed.waiting), None)
-        if name is None:
+        in_turn = sorted((feed for feed in feeds if feed.waiting), key=lambda feed: feed.last_turn)
+        if not in_turn:
             return []
-        judge = self._feeds[name].waiting[0].judge
-        alike = (query for feed in self._feeds.values() for query in feed.waiting if query.judge == judge)
-        batch = list(islice(alike, judge.encoder.batch_size))
-        for query in batch:
-            self._feeds[query.tracker.view.camera].waiting.remove(query)
-        self._feeds = {other: feed for other, feed in self._feeds.items() if other != name} | {name: self._feeds[name]}
-        crops = [query.crop or query.tracker.view.crop(query.look.frame, judge.version.cut) for query in batch]
-        thresholds = [query.tracker.view.unknown_threshold for query in batch]
-        answers = answer(*judge, np.stack([crop.pixels for crop in crops]), thresholds)
-        found = zip(batch, crops, answers, strict=True)
-        return [query.tracker.take_answer(query, crop, its_answer) for query, crop, its_answer in found]
+        in_turn[0].last_turn = time.monotonic()
+        judge = next(iter(in_turn[0].waiting.values())).judge
+        alike = ((feed, track) for feed in in_turn for track, look in feed.waiting.items() if look.judge == judge)
+        batch = {track: feed.waiting.pop(track) for feed, track in list(islice(alike, judge.encoder.batch_size))}
+        asked, readings = [], []
+        for track, look in batch.items():
+            crop = look.answer.crop if look.answer else track.view.crop(look.arrival.frame, judge.version.cut)
+            asked.append((crop, Demands(track.view.unknown_threshold, track.view.least_confidence)))
+        for (track, look), answer in zip(batch.items(), answers(judge.version, judge.encoder, asked), strict=True):
+            small = replace(look.arrival.frame, pixels=ArrayPixels(answer.crop.pixels))  # so that the frame is freed
+            answered = look._replace(arrival=look.arrival._replace(frame=small), answer=answer)
+            readings.append(self._hold(track, look.arrival, answered))
+            track.last = answered
+        return readings
 
-    def _record(self, reading: Reading) -> Reading:
-        self.table.record(reading)
-        return reading
+    def _hold(self, track: Track, arrival: Arrival, look: Look | None, doubt: str | None = None) -> Reading:
+        """With no `look`, there is a `doubt` about the frame, or no classifier that could judge it."""
+        view, answer, hold = track.view, look.answer if look else None, track.view.hold
+        if answer:
+            found, crop = answer.prediction, answer.crop
+            seen = State(found.label, reason=found.reason)
+            track.drift.update(not (found.label or found.withheld), arrival.clock, self.table.setup.config.drift_after)
+            if track.last and track.last.judge.version.number != found.version and track.debouncer.is_steady:
+                hold = 0  # holding is for a scene that flickers; what a lesson or a correction changes shows at once
+        elif doubt:
+            seen, crop, track.last = State(None, reason=doubt), None, None
+            track.drift.pause()
+        else:
+            seen, crop, hold = State(None), view.crop(arrival.frame, _UNTAUGHT_CUT), 0
+        if arrival.is_asked:
+            track.debouncer = Debouncer()  # which takes its first state at once
+        track.is_reported = True
+        return Reading(
+            view=view.name,
+            camera=view.camera,
+            classifier=view.classifier,
+            source=arrival.source,
+            time=arrival.frame.time,
+            version=answer.prediction.version if answer else 0,
+            held=track.debouncer.update(seen, arrival.clock, hold),
+            frame=arrival.frame.number,
+            offset=arrival.frame.offset,
+            prediction=answer.prediction if answer else None,
+            runtime=look.judge.encoder.runtime if look else None,
+            latency_ms=round(1000 * (time.monotonic() - arrival.taken), 2),
+            camera_fps=arrival.camera_fps,
+            reused=look is not None and look is track.last,
+            drift=track.drift.is_lasting,
+            crop=crop,
+            signature=answer.signature if answer else None,
+            asked=arrival.is_asked,
+        )
 
     def _record_unless_paused(self, reading: Reading) -> bool:
         """An answer that was under way when its view was paused is dropped."""
@@ -253,77 +285,23 @@ class FrameLoop:
             self.table.record(reading)
             return True
 
-    def _warn_of_drift(self, row: Row) -> None:
-        """Once for a classifier, however many of its views night falls on."""
-        if row.state.drift and not (row.previous and row.previous.drift):
-            others = (other.state for other in self.table.rows.values() if other is not row)
-            if not any(other.drift and other.classifier == row.state.classifier for other in others):
-                log.warning(
-                    "The pictures%s have been unlike anything learned for a while. "
-                    "If the light or the scene has changed, run `edge-fsdil learn`.",
-                    "" if self.table.setup.is_lone else f" of {row.state.view!r}",
-                )
 
-    def _follow(self) -> list[Reading]:
-        """Take in edits and new versions. Returns the readings that no frame will bring."""
-        self.table.follow()
-        self._followed_at, setup, versions = time.monotonic(), self.table.setup, self.table.versions
-        readings = []
-        if (setup, versions) != (self._setup, self._versions):
-            readings = self._follow_edit(setup)
-        for feed in self._feeds.values():
-            for tracker in [each for each in feed.trackers if self._rests(each.view) and not feed.waiting]:
-                view, version = tracker.view, versions.get(tracker.view.classifier)
-                if not tracker.is_reported and (view.paused or (feed.frame and not feed.is_reported_lost)):
-                    readings.append(tracker.rest(self.table))
-                elif version and tracker.version not in (None, version.number):
-                    feed.waiting += filter(None, [tracker.query_again(self._judges.get(view.classifier, view.home))])
-        return readings
-
-    def _follow_edit(self, setup: Setup) -> list[Reading]:
-        """Cameras and views that it left alone keep their connections and their states.
-
-        Returns the readings of views that have come to a camera whose loss is old news.
-        """
-        self._versions = self.table.versions
-        known = [tracker for feed in self._feeds.values() for tracker in feed.trackers]
-        # By the table, since a pause may have come and gone between two steps.
-        paused = {name for name, row in self.table.rows.items() if row.state.reason == PAUSED.reason}
-        resting = paused | {tracker.view.name for tracker in known if self._rests(tracker.view)}
-        known = [tracker for tracker in known if tracker.view.paused or tracker.view.name not in paused]
-        spare = [(camera, self._feeds[name]) for name, camera in self.cameras.items()]
-        cameras, feeds = {}, {}
-        for name, settings in setup.cameras.items():
-            if self._only in (None, name):
-                index = next((index for index, (camera, _) in enumerate(spare) if camera.settings == settings), None)
-                kept = None if index is None else spare.pop(index)
-                feed, views = kept[1] if kept else _Feed(Position(setup, name)), setup.views_of(name)
-                taught = (version.lessons for view in views if (version := self._versions.get(view.classifier)))
-                feed.position.watch(setup, name, may_begin=any(taught))
-                camera = kept[0] if kept else Camera(settings, self._news.set, feed.position.steady)
-                cameras[name], feeds[name] = camera, feed
-                self._track(feed, views, known)
-                camera.pace.set_idle(self._is_served and bool(views) and all(map(self._rests, views)))
-                if any(view.name in resting and not self._rests(view) for view in views):
-                    camera.pace.restart()  # however low its `fps`, a view that resumes has a state at once
-        for camera, _ in spare:
-            self._release(camera)
-        self._setup, self.cameras, self._feeds = setup, cameras, feeds
-        lost = (tracker for feed in feeds.values() if feed.is_reported_lost for tracker in feed.trackers)
-        return [tracker.lose_camera(self.table) for tracker in lost if tracker not in known]
-
-    def _track(self, feed: _Feed, views: list[View], known: list[ViewTracker]) -> None:
-        by_view = {_judged_as(tracker.view): tracker for tracker in known}
-        feed.trackers = [by_view.get(_judged_as(view)) or ViewTracker(view, index) for index, view in enumerate(views)]
-        feed.waiting = deque(query for query in feed.waiting if query.tracker in feed.trackers)
-
-    def _release(self, camera: Camera) -> None:
-        """A camera that hangs takes seconds to close."""
-        self._closing = [thread for thread in self._closing if thread.is_alive()]
-        self._closing.append(threading.Thread(target=camera.close, name="closing", daemon=True))
-        self._closing[-1].start()
+def _look_unless_unchanged(track: Track, arrival: Arrival, judge: Judge) -> Look | None:
+    """It is compared with the picture that was judged, not the previous frame, so that a slow fade adds up."""
+    if not arrival.longest_reuse:
+        return Look(arrival, judge)
+    thumbnail, last = _thumbnail(arrival.frame, within(track.view.region, judge.version.cut.part)), track.last
+    before = last.thumbnail if last and last.judge == judge else None
+    if not last or before is None or before.shape != thumbnail.shape or not is_unchanged(before, thumbnail):
+        return Look(arrival, judge, thumbnail)
+    lifetime = arrival.longest_reuse * (1 if last.is_refresh else track.first_reuse)
+    if not 0 <= arrival.clock - last.arrival.clock < lifetime:
+        return Look(arrival, judge, thumbnail, is_refresh=True)
+    return None
 
 
-def _judged_as(view: View) -> View:
-    """Without the keys that only say how its state is published."""
-    return replace(view, picture=False, device_class=None, on_class=None)
+def _thumbnail(frame: Frame, area: Area | None) -> Array:
+    """Coarser for a small view, since in cells of a few pixels a video's compression looks like change."""
+    left, top, right, bottom = area.box(*frame.size) if area else (0, 0, *frame.size)
+    cells = round(math.sqrt((right - left) * (bottom - top)) / _CELL_PIXELS)
+    return frame.crop(area, min(max(cells, _FEWEST_CELLS), THUMBNAIL_SIZE)).astype(np.int16)

@@ -59,7 +59,7 @@ class Judges:
         try:
             store = self.site.store(home)
             runtime = store.encoder(store.version()).runtime
-            log.info("Running %s%s.", "" if self.table.setup.is_lone else f"{name!r} on ", runtime)
+            log.info("Running %s%s.", "" if len(self.table.setup.homes) == 1 else f"{name!r} on ", runtime)
         except Exception as failure:  # of any kind, or it would be opening for ever
             error = as_ours(failure)
             if not quietly and name not in self.troubles:

@@ -5,13 +5,13 @@ import threading
 import time
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from edge_fsdil.classifier.classifier import Prediction
+from edge_fsdil.classifier.answering import BELOW_LEAST, Demands, Prediction
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.engines.encoder import Runtime
@@ -24,7 +24,7 @@ _SETTLED_SHARE = 0.8
 # Seconds, where no `hold` is set. Something that passes is seen for a moment, and unknown as it comes and goes.
 _CLASS_HOLD, _UNKNOWN_HOLD = 0.3, 2.0
 _LEAST_DOUBTS = 5  # a slow camera needs a few frames to settle, however long they take
-BELOW_LEAST, UNSETTLED = "below its least confidence", "changing too often"
+UNSETTLED = "changing too often"
 _TOLD = ("label", "best", "confidence", "probabilities", "novelty", "entropy", "untaught")
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,6 @@ class State:
     reason: str | None = field(default=None, compare=False)  # why it has no label
     began: float = field(default=0.0, compare=False)  # when it was first seen, by the clock of its frames
 
-    @classmethod
-    def of(cls, prediction: Prediction | None) -> "State":
-        return cls(prediction.label, reason=prediction.reason) if prediction else UNKNOWN
-
     @property
     def name(self) -> str:
         return self.label or ("unknown" if self.available else "unavailable")
@@ -48,22 +44,12 @@ class State:
 
 UNKNOWN, UNAVAILABLE = State(None), State(None, available=False)
 PAUSED = State(None, available=False, reason="paused")
+NOT_ASKED = State(None, reason="not asked yet")
 
 
-def least_confidences(view: View, classes: Collection[str]) -> dict[str, float]:
-    least = {name_key(name): share for name, share in view.least_confidence.items()}
-    # One for a class that is not there, such as a misspelled one, may have been meant for any other.
-    stray = max((least[key] for key in least.keys() - map(name_key, classes)), default=0.0)
-    return {name: least.get(name_key(name), stray) for name in classes}
-
-
-def confident(prediction: Prediction, view: View | None) -> Prediction:
-    """Without its label if that is less sure than the view asks."""
-    if prediction.label is None or view is None or not view.least_confidence:
-        return prediction
-    if prediction.confidence >= least_confidences(view, prediction.probabilities)[prediction.label]:
-        return prediction
-    return replace(prediction, label=None, reason=BELOW_LEAST)
+def confident(found: Prediction, view: View) -> Prediction:  # HANDOVER: only test_view_rules.py; see test_answering.py
+    least = Demands(1, view.least_confidence).least_confidences(found.probabilities)[found.best]
+    return found if found.confidence >= least else replace(found, label=None, reason=BELOW_LEAST)
 
 
 class Debouncer:
@@ -83,12 +69,15 @@ class Debouncer:
         if not seen.available or not self.state.available:
             self._recent.clear()
             hold = 0
-        longest, hold = (_UNKNOWN_HOLD, _CLASS_HOLD if seen.label else _UNKNOWN_HOLD) if hold is None else (hold, hold)
+        longest = _UNKNOWN_HOLD if hold is None else hold
+        if hold is None:
+            hold = _CLASS_HOLD if seen.label else _UNKNOWN_HOLD
         self._recent.append((now, seen))
         while len(self._recent) > 1 and self._recent[1][0] <= now - longest:
             self._recent.popleft()
         first = max(bisect_right(self._recent, now - hold, key=itemgetter(0)) - 1, 0)
-        (began, oldest), window = self._recent[first], [state for _, state in islice(self._recent, first, None)]
+        began, oldest = self._recent[first]
+        window = [state for _, state in islice(self._recent, first, None)]
         if oldest == seen and began <= now - hold and window.count(seen) >= _SETTLED_SHARE * len(window):
             if seen != self.state:
                 self.state = replace(seen, began=began)
@@ -103,22 +92,22 @@ class Debouncer:
         return self.state
 
 
-class Unfamiliarity:
-    """Tells once when pictures have stayed unfamiliar, and again only after they were familiar for as long."""
+class Drift:
+    """It lasts from when pictures have stayed unfamiliar for a while until they were familiar for as long."""
 
     def __init__(self) -> None:
         self.is_lasting = False
-        self._unfamiliar_seconds = 0.0
+        self._seconds = 0.0  # for which they were unfamiliar, less those for which they were familiar
         self._last: float | None = None
 
-    def update(self, is_unknown: bool, now: float, patience: float) -> bool:
-        elapsed, self._last = 0.0 if self._last is None else now - self._last, now
-        self._unfamiliar_seconds = min(
-            max(self._unfamiliar_seconds + (elapsed if is_unknown else -elapsed), 0), patience
-        )
-        begins = is_unknown and not self.is_lasting and self._unfamiliar_seconds >= patience
-        self.is_lasting = begins or (self.is_lasting and (is_unknown or self._unfamiliar_seconds > 0))
-        return begins
+    def update(self, is_unfamiliar: bool, now: float, patience: float) -> None:
+        elapsed = 0.0 if self._last is None else now - self._last
+        self._last = now
+        self._seconds = min(max(self._seconds + (elapsed if is_unfamiliar else -elapsed), 0), patience)
+        if is_unfamiliar and self._seconds == patience:
+            self.is_lasting = True
+        elif not is_unfamiliar and self._seconds == 0:
+            self.is_lasting = False
 
     def pause(self) -> None:
         self._last = None
@@ -211,9 +200,17 @@ class ViewState:
         probabilities = found.probabilities if found else {}
         if held.label and found and before and before.label == held.label != found.label:
             probabilities = before.probabilities
-        about = reading.version, reading.drift, reading.view, reading.camera, reading.classifier
         return cls(
-            *(held.name, held.label, held.available, probabilities.get(held.label or ""), reading.time, *about),
+            state=held.name,
+            label=held.label,
+            available=held.available,
+            confidence=probabilities.get(held.label or ""),
+            time=reading.time,
+            version=reading.version,
+            drift=reading.drift,
+            view=reading.view,
+            camera=reading.camera,
+            classifier=reading.classifier,
             reason=held.reason,
             probabilities=probabilities,
             untaught=found.untaught if found else (),
@@ -283,10 +280,9 @@ class StateTable:
             edit = Edit(before, self.versions, renamed, [name for name in self.rows if name not in kept | renamed])
             self.setup, self.versions = setup, versions
             self._warn_of_strays(edit)
-            self.rows = {
-                name: kept.get(name) or Row(reading := self.unavailable(view), ViewState.of(reading))
-                for name, view in setup.views.items()
-            }
+            unread = (self.unavailable(view) for name, view in setup.views.items() if name not in kept)
+            rows = kept | {reading.view: Row(reading, ViewState.of(reading)) for reading in unread}
+            self.rows = {name: rows[name] for name in setup.views}
             for subscriber in self.on_edit:
                 subscriber(edit)
 
@@ -300,7 +296,11 @@ class StateTable:
             old = self.rows[reading.view]
             previous = None if old.since is None else old.state
             row = Row(reading, ViewState.of(reading, previous), previous, old.since)
-            row = self.rows[reading.view] = row._replace(since=reading.time) if row.is_new_state else row
+            if row.is_new_state:
+                row = row._replace(since=reading.time)
+            if reading.drift and not old.state.drift:
+                self._warn_of_drift(reading)
+            self.rows[reading.view] = row
             for subscriber in self.on_row:
                 subscriber(row)
 
@@ -310,15 +310,23 @@ class StateTable:
         held = PAUSED if view.paused else UNAVAILABLE
         return Reading(view.name, view.camera, view.classifier, source, time.time(), number, held)
 
+    def _warn_of_drift(self, reading: Reading) -> None:
+        """Once for a classifier, however many of its views night falls on."""
+        if not any(row.state.drift and row.state.classifier == reading.classifier for row in self.rows.values()):
+            log.warning(
+                "The pictures%s have been unlike anything learned for a while. "
+                "If the light or the scene has changed, run `edge-fsdil learn`.",
+                "" if len(self.rows) == 1 else f" of {reading.view!r}",
+            )
+
     def _warn_of_strays(self, edit: Edit) -> None:
         for name, view in self.setup.views.items():
-            strays = stray_classes(view, self.versions[view.classifier])
+            strays = _stray_classes(view, self.versions[view.classifier])
             old = edit.setup.views.get(name)
-            if strays and strays != (old and stray_classes(old, edit.versions.get(old.classifier))):
+            if strays and strays != (old and _stray_classes(old, edit.versions.get(old.classifier))):
                 log.warning(
-                    "The view %r names %s, which its classifier lacks. Correct that in %s. "
-                    "Until then such a least confidence holds for every class that has none.",
-                    *(name, quoted(strays), self.setup.file),
+                    f"The view {name!r} names {quoted(strays)}, which its classifier lacks. Correct that in "
+                    f"{self.setup.file}. Until then such a least confidence holds for every class that has none."
                 )
 
     def _renamed(self, before: Setup, after: Setup) -> dict[str, str]:
@@ -332,7 +340,7 @@ class StateTable:
         return renamed
 
 
-def stray_classes(view: View, version: Version | None) -> list[str]:
+def _stray_classes(view: View, version: Version | None) -> list[str]:
     """Those that its settings name and its classifier lacks."""
     named = dict.fromkeys(filter(None, (*view.least_confidence, view.on_class)))
     return [name for name in named if version and name_key(name) not in map(name_key, version.class_names)]
