@@ -1,13 +1,16 @@
-"""An MJPEG camera on loopback, opening cameras, and waiting for things."""
+"""Mock servers and an MJPEG camera on loopback, opening cameras, and waiting for things."""
 
 import io
 import itertools
+import json
 import socket
+import ssl
 import subprocess
 import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 from PIL import Image
 
@@ -67,50 +70,85 @@ def color_of(frame):
     return ("red", "green", "blue")[frame.crop(None, 8).mean(axis=(0, 1)).argmax()]
 
 
-class MjpegCamera:
+class Mock:
+    """`answer` gives a status, a body (bytes, or JSON) and perhaps headers."""
+
+    def __init__(self, port=None, certificate=None):
+        self.port, self.certificate, self.requests = port or free_port(), certificate, []
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._running = ExitStack()
+
+    def start(self):
+        mock = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
+                while "transfer-encoding" in self.headers and (size := int(self.rfile.readline(), 16)):
+                    self.body += self.rfile.read(size + 2)[:-2]
+                self.rfile.read(2 * ("transfer-encoding" in self.headers))
+                mock.requests.append((self.path, self.headers["authorization"]))
+                with suppress(OSError):
+                    if answer := mock.answer(self, urlsplit(self.path).path):
+                        self.send(*answer)
+
+            do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+            def send(self, status, body, headers=()):
+                body = body if isinstance(body, bytes) else json.dumps(body).encode()
+                self.send_response_only(status)
+                if body:
+                    self.send_header("Content-Length", len(body))
+                for name, value in dict(headers).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, *arguments):
+                pass
+
+        server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        if self.certificate:
+            (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*self.certificate)
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        self._running.enter_context(server)
+        self._running.enter_context(serving(server))
+        return self
+
+    def stop(self):
+        """`start` brings it back at the same address."""
+        self._running.close()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+class MjpegCamera(Mock):
     def __init__(self, draw=picture, scene=("red", "day"), fps=20):
+        super().__init__()
         self.draw, self.scene, self.fps = draw, scene, fps
-        self.port, self.connections = free_port(), 0
-        self.url = f"http://127.0.0.1:{self.port}/stream"
+        self.url, self.connections = f"{self.url}/stream", 0
         self._seeds = itertools.count(1000)
 
     def show(self, name, domain="day"):
         self.scene = name, domain
 
     def start(self):
-        camera = self
-
-        class Stream(BaseHTTPRequestHandler):
-            def do_GET(self):
-                camera.connections += 1
-                self.send_response(200)
-                self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
-                self.end_headers()
-                with suppress(OSError):
-                    while not stopped.wait(1 / camera.fps):
-                        Image.fromarray(camera.draw(*camera.scene, next(camera._seeds))).save(
-                            jpeg := io.BytesIO(), "JPEG"
-                        )
-                        head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
-                        self.wfile.write(head.encode() + jpeg.getvalue() + b"\r\n")
-
-            def log_message(self, *arguments):
-                pass
-
-        stopped = self._stopped = threading.Event()
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Stream)
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        self._stopped = threading.Event()
+        super().start()._running.callback(self._stopped.set)
         return self
 
-    def stop(self):
-        self._stopped.set()
-        self._server.shutdown()
-        self._server.server_close()
-
-    __enter__ = start
-
-    def __exit__(self, *exception):
-        self.stop()
+    def answer(self, request, path):
+        self.connections += 1
+        stopped = self._stopped
+        request.send(200, b"", {"Content-Type": "multipart/x-mixed-replace; boundary=frame"})
+        while not stopped.wait(1 / self.fps):
+            Image.fromarray(self.draw(*self.scene, next(self._seeds))).save(jpeg := io.BytesIO(), "JPEG")
+            head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
+            request.wfile.write(head.encode() + jpeg.getvalue() + b"\r\n")
 
 
 class Lines:

@@ -6,17 +6,13 @@ import json
 import re
 import secrets
 import shlex
-import ssl
-import threading
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from PIL import Image
 
-from camera import free_port
+from camera import Mock, free_port
 from pictures import picture
 
 ROOT = Path(__file__).parent.parent
@@ -26,54 +22,6 @@ _seeds = itertools.count(2000)
 def jpeg(color):
     Image.fromarray(picture(color, seed=next(_seeds))).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
-
-
-class Mock:
-    """`answer` gives a status, a body (bytes, or JSON) and perhaps headers."""
-
-    def __init__(self, port=None, certificate=None):
-        self.port, self.certificate, self.requests = port or free_port(), certificate, []
-        self.url = f"http://127.0.0.1:{self.port}"
-
-    def __enter__(self):
-        mock = self
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
-                while "transfer-encoding" in self.headers and (size := int(self.rfile.readline(), 16)):
-                    self.body += self.rfile.read(size + 2)[:-2]
-                self.rfile.read(2 * ("transfer-encoding" in self.headers))
-                mock.requests.append((self.path, self.headers["authorization"]))
-                with suppress(OSError):
-                    if answer := mock.answer(self, urlsplit(self.path).path):
-                        self.send(*answer)
-
-            do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
-
-            def send(self, status, body, headers=()):
-                body = body if isinstance(body, bytes) else json.dumps(body).encode()
-                self.send_response_only(status)
-                if body:
-                    self.send_header("Content-Length", len(body))
-                for name, value in dict(headers).items():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(body)
-
-            def log_message(self, *arguments):
-                pass
-
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
-        if self.certificate:
-            (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*self.certificate)
-            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self._server.shutdown()
-        self._server.server_close()
 
 
 class Frigate(Mock):

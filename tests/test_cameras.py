@@ -48,7 +48,7 @@ class Sensor:
     def __init__(self, monkeypatch, frames, largest=(1280, 720), fourcc="YUYV"):
         self.frames, self.opened, self.released, self.converted = frames, [], 0, 0
         self.largest = dict(zip((cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT), largest, strict=True))
-        self.properties = {cv2.CAP_PROP_FOURCC: devices._fourcc(fourcc), cv2.CAP_PROP_FPS: 30}
+        self.properties = {cv2.CAP_PROP_FOURCC: cv2.VideoWriter.fourcc(*fourcc), cv2.CAP_PROP_FPS: 30}
         monkeypatch.setattr(cv2, "VideoCapture", lambda source, *_: self.opened.append(source) or self)
 
     def isOpened(self):
@@ -138,7 +138,7 @@ def test_size_and_rate_are_asked_for_and_a_refusal_is_told(monkeypatch, notices)
     sensor = Sensor(monkeypatch, noisy())
     with open_camera(0, warmup=0, size=(1280, 720), rate=10, rotation=90) as camera:
         assert camera.latest.size == (48, 64) and not notices.text
-    assert (sensor.get(cv2.CAP_PROP_FPS), sensor.get(cv2.CAP_PROP_FOURCC)) == (10, devices._fourcc("MJPG"))
+    assert (sensor.get(cv2.CAP_PROP_FPS), sensor.get(cv2.CAP_PROP_FOURCC)) == (10, cv2.VideoWriter.fourcc(*"MJPG"))
     with open_camera(0, warmup=0, size=(1920, 1080)):
         assert "gives 1280x720" in notices.text
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.pictures.crops import prepare
-from edge_fsdil.pictures.examples import read_examples
+from edge_fsdil.pictures.folders import read_examples
 from edge_fsdil.pictures.labels import Label, read_class_list, read_labels
 from edge_fsdil.pictures.region import Region
 from pictures import picture

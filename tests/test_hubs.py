@@ -5,13 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from camera import color_of, open_camera, self_signed, trouble_of, wait_for
+from camera import Mock, color_of, open_camera, self_signed, trouble_of, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.cameras import camera as camera_module
-from edge_fsdil.cameras import frigate as frigate_module
+from edge_fsdil.cameras import hubs as hubs_module
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, HomeAssistant
-from edge_fsdil.cameras.frigate import PastFrame
-from hubs import Frigate, Mock, Supervisor, jpeg
+from edge_fsdil.cameras.hubs import PastFrame
+from hubs import Frigate, Supervisor, jpeg
 from pictures import CLASSES
 from services import Running
 
@@ -21,7 +21,7 @@ LOGIN = {"user": "viewer", "password": "s3cret @#/ä"}
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(camera_module, "_RETRY_SECONDS", 0.02)
-    monkeypatch.setattr(frigate_module, "_STATS_SECONDS", 0)
+    monkeypatch.setattr(hubs_module, "_STATS_SECONDS", 0)
 
 
 @pytest.fixture

@@ -12,8 +12,7 @@ import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from edge_fsdil import EdgeFsdilError
-from edge_fsdil.pictures.crops import prepare, to_image
-from edge_fsdil.pictures.decoding import TooLargeError, decode
+from edge_fsdil.pictures.crops import TooLargeError, decode, prepare, to_image
 from edge_fsdil.pictures.drawn import gate_picture
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.pixels import opencv

@@ -10,15 +10,13 @@ from PIL import Image
 from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError, Site
 from edge_fsdil.cameras.lending import BorrowedCamera
+from edge_fsdil.cameras.scene import Position, landmarks_file
 from edge_fsdil.pictures.crops import Cut
-from edge_fsdil.pictures.frame import MOVED, OUT_OF_PICTURE, TORN, Frame
+from edge_fsdil.pictures.frame import MOVED, OUT_OF_PICTURE, TORN, Frame, mapped
 from edge_fsdil.pictures.pixels import opencv
 from edge_fsdil.pictures.region import Region
-from edge_fsdil.pictures.shift import mapped
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.labelled import crop_views, labelled_views
-from edge_fsdil.site.stored_scene import landmarks_file
-from edge_fsdil.watching.position import Position
 from pictures import shots
 from scenery import HEIGHT, SIGN, WIDTH, clutter, write_yard, yard
 from sites import record
@@ -29,12 +27,12 @@ pytest_plugins = ["browsing"]
 class Watcher:
     def __init__(self, folder, camera="yard"):
         self.site, self.clock = SiteFolder(folder, {}), 0
-        self.position, self._rotation = Position(self.site.setup(), camera), self.site.setup().cameras[camera].rotation
+        self.position = Position(self.site.setup().scene(camera), camera)
 
     def sees(self, pixels, after=3):
         """How far it takes the middle of the picture to have moved, in percent."""
         self.clock += after
-        self.frame = self.position.steady(Frame.of(pixels, 0, 0, self._rotation), self.clock)
+        self.frame = self.position.steady(Frame.of(pixels, 0, 0, self.position.scene.rotation), self.clock)
         return tuple(np.round(100 * self.frame.shift.moved(np.array([0.5, 0.5])) - 50).tolist())
 
 
@@ -138,13 +136,20 @@ def test_a_restart_finds_the_camera_wherever_it_is_and_keeps_no_picture(watcher)
 def test_nothing_is_followed_before_a_lesson_or_without_a_region(tmp_path):
     watcher = Watcher(write_yard(tmp_path))
     watcher.site.change_view("sign", None, {"region": None})
-    watcher.position.watch(watcher.site.setup(), "yard", may_begin=True)
+    watcher.position.watch(watcher.site.setup().scene("yard"), "yard", has_views=True, may_begin=True)
     assert [watcher.sees(yard(x=x)) for x in (0, 5)] == [(0, 0)] * 2 and not landmarks_file(
         watcher.site.path, "yard"
     ).exists()
     watcher.site.change_view("sign", None, {"region": SIGN})
-    watcher.position.watch(watcher.site.setup(), "yard", may_begin=False)
+    watcher.position.watch(watcher.site.setup().scene("yard"), "yard", has_views=True, may_begin=False)
     assert [watcher.sees(yard(x=x)) for x in (0, 5)] == [(0, 0)] * 2
+
+
+def test_a_moved_camera_that_loses_its_last_view_is_shown_as_it_is(watcher):
+    assert watcher.sees(yard(x=8)) == (8, 0)
+    watcher.site.remove_view("sign")
+    watcher.position.watch(watcher.site.setup().scene("yard"), "yard", has_views=False, may_begin=False)
+    assert watcher.sees(yard(x=8)) == (0, 0)
 
 
 def test_a_torn_frame_is_unknown_and_the_next_is_not(watcher):

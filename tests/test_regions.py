@@ -8,15 +8,13 @@ import numpy as np
 import pytest
 
 from edge_fsdil import Classifier
-from edge_fsdil.cameras.scene import Scene
+from edge_fsdil.cameras.landmarks import MIDDLE
+from edge_fsdil.cameras.scene import Position, Scene, landmarks_file
 from edge_fsdil.pictures.crops import prepare, to_pixels
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.region import Quad, Region, within
-from edge_fsdil.pictures.shift import MIDDLE
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.stored_scene import landmarks_file
 from edge_fsdil.teaching.commands import accept
-from edge_fsdil.watching.position import Position
 from pictures import CLASSES, shots, write_folder
 from scenery import SIGN, busy_yard, write_yard, yard
 
@@ -118,19 +116,19 @@ def test_a_part_of_a_region_is_that_part_of_its_picture(area):
 
 def test_landmarks_of_release_0_3_keep_their_shift(tmp_path):
     site = SiteFolder(write_yard(tmp_path), {})
-    Position(site.setup(), "yard").steady(Frame.of(yard(), 0, 0))
+    Position(site.setup().scene("yard"), "yard").steady(Frame.of(yard(), 0, 0))
     file = landmarks_file(tmp_path, "yard")
     older = {"rotation": 0, "tied": [[[10, 20]] * 40], "assumed": [], "shift": [1, 0, 0.05, 0, 1, 0, 0, 0]}
     file.write_text(json.dumps(older | {"source": json.loads(file.read_text())["source"]}))
-    position = Position(site.setup(), "yard")
+    position = Position(site.setup().scene("yard"), "yard")
     seen = [position.steady(Frame.of(yard(x=x), 0, 0), clock).shift for clock, x in enumerate((5, 9, 0))]
     assert [round(100 * each.moved(MIDDLE)[0] - 50) for each in seen] == [5, 9, 0]
 
 
 def test_accepting_a_whole_picture_keeps_it_in_place(found):
-    position, far = Position(found.site.setup(), "default"), Frame.of(yard("blue", x=20), 0, 0)
+    position, far = Position(found.site.setup().scene("default"), "default"), Frame.of(yard("blue", x=20), 0, 0)
     assert position.steady(far).shift.size > 0.15 and accept(position, found.site, "default", move_regions=True) == []
-    frame = Position(found.site.setup(), "default").steady(far)
+    frame = Position(found.site.setup().scene("default"), "default").steady(far)
     assert found.predict(found.view.crop(frame, found.store.version().cut)).label == "blue"
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from camera import color_of, open_camera, self_signed, trouble_of, wait_for
-from edge_fsdil.cameras import devices, streams
-from edge_fsdil.pictures.frame import Pace
+from edge_fsdil.cameras import address, devices, streams
+from edge_fsdil.cameras.schedule import FrameSchedule
 from pictures import picture
 from rtsp import HAS_SERVER, RtspServer, write_clip
 
@@ -72,8 +72,8 @@ def test_a_rare_keyframe_is_waited_for_however_short_the_timeouts_are(server, tm
 
 @needs_server
 def test_a_freeze_is_one_loss_and_a_restart_brings_the_new_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "LEAST_READ_SECONDS", 2.0)
-    monkeypatch.setattr(streams, "OPEN_SECONDS", 1.0)
+    monkeypatch.setattr(address, "LEAST_READ_SECONDS", 2.0)
+    monkeypatch.setattr(address, "OPEN_SECONDS", 1.0)
     with RtspServer() as server:
         url = server.play(clip(tmp_path, "red", b_frames=2))
         news = []
@@ -91,7 +91,7 @@ def test_a_freeze_is_one_loss_and_a_restart_brings_the_new_size(tmp_path, monkey
 
 
 def test_a_silent_port_times_out(monkeypatch):
-    monkeypatch.setattr(streams, "OPEN_SECONDS", 0.2)
+    monkeypatch.setattr(address, "OPEN_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"rtsp://me:s3cret@127.0.0.1:{silent.getsockname()[1]}/x"
         assert "does not answer: timed out" in trouble_of(url, timeout=0.2)
@@ -123,10 +123,10 @@ def looks_at(path, fps, monkeypatch):
     """Plays a clip of 25 frames a second on a pretended clock. Gives the looks, and how many packets were decoded."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(streams, "time", clock)
-    monkeypatch.setattr("edge_fsdil.pictures.frame.time", clock)
+    monkeypatch.setattr("edge_fsdil.cameras.schedule.time", clock)
     with closing(av.open(str(path))) as container:
         decoder, looks, decoded = (
-            streams.SparingDecoder(container.streams.video[0].codec_context, Pace(fps)),
+            streams.SparingDecoder(container.streams.video[0].codec_context, FrameSchedule(fps)),
             [],
             [],
         )

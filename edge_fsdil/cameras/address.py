@@ -13,7 +13,9 @@ import msgspec
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.paths import expanded
 
-ROTATIONS = (0, 90, 180, 270)
+OPEN_SECONDS = 10.0  # for a camera to answer
+LEAST_READ_SECONDS = 5.0  # without a frame, before connecting anew
+MAX_FRAME_PIXELS = 34_000_000  # 8K; a camera's larger JPEG is decoded at a smaller scale
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]*://"
 _HOST_AND_REST = re.compile(r"(?P<host>\[[^]]+]|[^:/?#@\s]+)(?P<port>:[0-9]{0,5})?(?P<rest>[/?].*)?", re.DOTALL)
@@ -125,7 +127,7 @@ class CameraAddress:
     def not_pictures(self, what: str) -> EdgeFsdilError:
         return self.unavailable(f"answers with {what}", "Look up the address of its stream or snapshot in its manual.")
 
-    def too_large(self, limit: str) -> EdgeFsdilError:
+    def too_large(self, limit: str = f"{MAX_FRAME_PIXELS // 10**6} megapixels") -> EdgeFsdilError:
         return self.unavailable(f"sends frames of more than {limit}", "Lower its resolution, or use its substream.")
 
     def __str__(self) -> str:
@@ -147,8 +149,16 @@ class CameraSettings:
     home_assistant: HomeAssistant | None = None  # the site's, for a camera that is one of its entities
 
     def __post_init__(self) -> None:
-        if self.rotation not in ROTATIONS:
+        if self.rotation not in (0, 90, 180, 270):
             raise EdgeFsdilError(f"A camera cannot be turned by {self.rotation} degrees.", "Give 0, 90, 180 or 270.")
+
+    @property
+    def open_seconds(self) -> float:
+        return max(self.timeout, OPEN_SECONDS)
+
+    @property
+    def read_seconds(self) -> float:
+        return max(self.timeout, LEAST_READ_SECONDS)
 
     def url_and_login(self) -> tuple[str, Login | None]:
         url, login = self.address.without_login()

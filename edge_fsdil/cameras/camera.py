@@ -1,25 +1,22 @@
 """A live camera: a thread drains it, keeps only the newest frame and reconnects for as long as it takes."""
 
-import logging
 import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Any  # HANDOVER
 
 from edge_fsdil.cameras import devices
-from edge_fsdil.cameras.address import CameraAddress, CameraSettings, LoginError
+from edge_fsdil.cameras.address import OPEN_SECONDS, CameraSettings, LoginError
+from edge_fsdil.cameras.schedule import FrameSchedule, Reader
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.pictures.frame import LEAST_READ_SECONDS, OPEN_SECONDS, Frame, Pace, Reader
+from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, is_blank
 from edge_fsdil.pictures.pixels import Pixels
 from edge_fsdil.pictures.video import recording_frames
-
-if TYPE_CHECKING:
-    from edge_fsdil.cameras.web_cameras import WebCamera
 
 _RETRY_SECONDS = 1.0
 _MOST_LOGIN_RETRY_SECONDS = 300.0
@@ -29,19 +26,8 @@ _RATE_SECONDS = 2.0
 _USUAL_FPS = {"homeassistant": 2.0, "frigate": 2.0}  # each picture costs such a server work
 _FROZEN_SECONDS, _FROZEN_PERIODS = 60.0, 3  # the same file for this long, and for this many of the camera's own periods
 
-log = logging.getLogger(__name__)
 
-
-class FrameSource(Protocol):
-    """A camera of our own, or one borrowed from a running process."""
-
-    @property
-    def address(self) -> CameraAddress: ...
-
-    def fresh_frame(self) -> Frame:
-        """A frame that arrives after this call."""
-
-    def close(self) -> None: ...
+FrameSource = Any  # HANDOVER: edge_fsdil.cameras.lending.FrameSource
 
 
 class Camera:
@@ -59,15 +45,15 @@ class Camera:
         self.ended = False  # only a recording ends; its last frame stays in `latest`
         self.fps: float | None = None  # the camera's own rate, however few frames are looked at
         self._on_news, self._steady = on_news, steady
-        self.pace = Pace(settings.fps or _USUAL_FPS.get(self.address.scheme))
+        self.schedule = FrameSchedule(settings.fps or _USUAL_FPS.get(self.address.scheme))
+        self.pace = self.schedule  # HANDOVER
         self._changed = threading.Condition()
-        self._closed = threading.Event()
         self._count = 0
         self._checksum, self._renewed, self._period = -1, math.inf, 0.0  # of the last file that differed
         self._rate_mark: tuple[float, int] | None = None
         self._failure: EdgeFsdilError | None = None  # of the last connection; a short gap is no loss yet
         self._deadline = time.monotonic() + self._opening_seconds()
-        self._in_hardware = self.address.target.startswith("rtsp") and devices.decodes_in_hardware()
+        self._in_hardware = self.address.scheme.startswith("rtsp") and devices.decodes_in_hardware()
         if self._in_hardware or self.address.kind == "csi":
             devices.keep_plugins_off_stdout()
         self._reader = threading.Thread(target=self._run, name="camera", daemon=True)
@@ -81,46 +67,41 @@ class Camera:
 
     def wait_until_open(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.latest or self._is_over())
-            if self.latest is None:
-                raise self._why_no_frame()
+            while self.latest is None:
+                self._raise_if_over()
+                self._changed.wait()
 
     def fresh_frame(self) -> Frame:
         """A frame that arrives after this call, whatever `fps` is."""
         with self._changed:
             arriving = self._count + (self.latest is not None)  # the next one may be half decoded already
             while not (self.latest and self.latest.number >= arriving):
-                if self._is_over():
-                    raise self._why_no_frame()
-                self.pace.hurry(_HURRY_SECONDS)
+                self._raise_if_over()
+                self.schedule.hurry(_HURRY_SECONDS)
                 self._changed.wait(_HURRY_SECONDS / 2)
             return self.latest
 
     def close(self) -> None:
-        self._closed.set()
-        self.pace.close()
+        self.schedule.close()
         with self._changed:
             self._changed.notify_all()
         # A device must be free before anyone opens it again. A silent connection can time out by itself.
         self._reader.join(OPEN_SECONDS + 1 if self.address.kind in ("usb", "csi") or self._in_hardware else 0.5)
 
-    def _is_over(self) -> bool:
-        return self.is_lost or self.ended or self._closed.is_set()
-
-    def _why_no_frame(self) -> EdgeFsdilError:
+    def _raise_if_over(self) -> None:
         if self.trouble is not None:
-            return EdgeFsdilError(self.trouble.cause, self.trouble.next_step)
+            raise EdgeFsdilError(self.trouble.cause, self.trouble.next_step)
         if self.ended:
-            return self.address.unavailable("ended too soon", "Use a longer one, or --from DIR.")
-        return self.address.unavailable("has been closed", "Try again.")
+            raise self.address.unavailable("ended too soon", "Use a longer one, or --from DIR.")
+        if self.schedule.closed.is_set():
+            raise self.address.unavailable("has been closed", "Try again.")
 
     def _opening_seconds(self) -> float:
-        timeout = self.settings.timeout
-        return max(timeout, OPEN_SECONDS) + max(timeout, LEAST_READ_SECONDS) + self.settings.warmup + 1
+        return self.settings.open_seconds + self.settings.read_seconds + self.settings.warmup + 1
 
     def _run(self) -> None:
         pause = 0.0
-        while not self._closed.wait(pause):
+        while not self.schedule.closed.wait(pause):
             count = self._count
             try:
                 if self.address.kind == "file":
@@ -139,12 +120,12 @@ class Camera:
         with closing(recording_frames(Path(self.address.target))) as frames:
             for frame in frames:
                 started = started or time.monotonic()
-                self.pace.rests_until = started + (frame.offset or 0)
-                if self._closed.wait(max(0.0, self.pace.rests_until - time.monotonic())):
+                self.schedule.rests_until = started + (frame.offset or 0)
+                if self.schedule.closed.wait(max(0.0, self.schedule.rests_until - time.monotonic())):
                     return
-                is_wanted = self.pace.is_due()
+                is_wanted = self.schedule.is_due()
                 if is_wanted:
-                    self.pace.served()
+                    self.schedule.served()
                 self._take(frame.pixels if is_wanted else None, frame.offset)
         with self._changed:
             self.ended = True
@@ -153,10 +134,10 @@ class Camera:
 
     def _read_until_lost(self) -> None:
         started, has_picture = time.monotonic(), False
-        self.pace.restart()
-        with closing(self._open()) as reader:
+        self.schedule.restart()
+        with closing(self._connect(self.schedule)) as reader:
             for pixels in reader:
-                if self._closed.is_set():
+                if self.schedule.closed.is_set():
                     return
                 has_picture = has_picture or pixels is not None
                 if pixels is not None and self._is_frozen(pixels):
@@ -169,33 +150,19 @@ class Camera:
                     self._deadline = time.monotonic() + self._opening_seconds()
         raise self.address.silent(self._count > 0)
 
-    def _open(self) -> Reader:
+    @cached_property
+    def _connect(self) -> Callable[[FrameSchedule], Reader]:
         """Each library is imported only for the cameras that need it."""
         if self.address.kind != "stream":
-            yield from devices.read_device(self.settings, self.pace)
-        elif not self.address.target.startswith("rtsp"):
-            yield from self._web_camera.read(self.pace)
-        else:
-            from edge_fsdil.cameras.streams import open_rtsp, read_rtsp
+            return partial(devices.read_device, self.settings)
+        if self.address.scheme.startswith("rtsp"):
+            from edge_fsdil.cameras.streams import read_rtsp
 
-            if self._in_hardware:
-                with open_rtsp(self.settings) as stream:  # GStreamer names neither the codec nor a refusal's cause
-                    codec = stream.codec_context.name
-                count = self._count
-                yield from devices.read_in_hardware(self.settings, self.pace, codec)
-                if self._count > count or self._closed.is_set():
-                    return
-                log.warning("The hardware decoder gives nothing for the camera %s, so the CPU decodes.", self.address)
-            yield from read_rtsp(self.settings, self.pace)
-
-    @cached_property
-    def _web_camera(self) -> "WebCamera":
-        from edge_fsdil.cameras.frigate import FrigateCamera
-        from edge_fsdil.cameras.home_assistant import HomeAssistantCamera
+            return partial(read_rtsp, self.settings)
+        from edge_fsdil.cameras.hubs import HUB_CAMERAS
         from edge_fsdil.cameras.web_cameras import WebCamera
 
-        kinds: dict[str, type[WebCamera]] = {"frigate": FrigateCamera, "homeassistant": HomeAssistantCamera}
-        return kinds.get(self.address.scheme, WebCamera)(self.settings)
+        return HUB_CAMERAS.get(self.address.scheme, WebCamera)(self.settings).read
 
     def _is_frozen(self, pixels: Pixels) -> bool:
         """A sensor's noise makes each file differ, unless it sees nothing at all."""
@@ -234,7 +201,7 @@ class Camera:
 
     def _fail(self, failure: EdgeFsdilError) -> None:
         if self._failure is None:  # from here on only a frame gains it time
-            self._deadline = max(self._deadline, self.pace.rests_until + self.settings.timeout)
+            self._deadline = max(self._deadline, self.schedule.rests_until + self.settings.timeout)
         self._failure = failure
         if self.latest is None:
             self._lose(failure)
@@ -243,16 +210,16 @@ class Camera:
         with self._changed:
             is_news = not self.is_lost
             self.trouble, self.latest, self.fps, self._rate_mark = trouble, None, None, None
-            self.pace.restart()
+            self.schedule.restart()
             self._changed.notify_all()
-        if is_news and not self._closed.is_set():
+        if is_news and not self.schedule.closed.is_set():
             self._on_news()
 
     def _watch(self) -> None:
         """The reader may be stuck inside a driver, so another thread notices the silence."""
         left, timeout = 0.0, self.settings.timeout
-        while not self._closed.wait(min(left, timeout)) and not self.ended:
-            rested = -math.inf if self._failure else self.pace.rests_until + timeout
+        while not self.schedule.closed.wait(min(left, timeout)) and not self.ended:
+            rested = -math.inf if self._failure else self.schedule.rests_until + timeout
             left = max(self._deadline, rested) - time.monotonic()
             if left <= 0:
                 if not self.is_lost:

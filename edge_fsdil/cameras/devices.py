@@ -8,19 +8,18 @@ import struct
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from edge_fsdil.cameras.address import CameraSettings
+from edge_fsdil.cameras.address import LEAST_READ_SECONDS, OPEN_SECONDS, CameraSettings
+from edge_fsdil.cameras.schedule import FrameSchedule, Reader
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_order
 from edge_fsdil.core.release import major_minor
-from edge_fsdil.pictures.frame import LEAST_READ_SECONDS, OPEN_SECONDS, Pace, Reader
 from edge_fsdil.pictures.pixels import ArrayPixels, has_gstreamer, opencv, to_8_bits
 
 _VIDEO_DEVICES = Path("/sys/class/video4linux")
@@ -33,6 +32,7 @@ _CSI_SIZE, _CSI_RATE = (1920, 1080), 30
 # OpenCV takes the padded pixels that the converter gives, so that no frame passes through the CPU until it is wanted.
 _TO_OPENCV = "nvvidconv ! video/x-raw,format=BGRx ! appsink drop=true max-buffers=1 sync=false"
 _UNPACKING = {"h264": "rtph264depay ! h264parse", "hevc": "rtph265depay ! h265parse"}
+_THERMAL, _MJPEG = int.from_bytes(b"Y16 ", "little"), int.from_bytes(b"MJPG", "little")
 _MOST_RAW_PIXELS = 640 * 480  # above this, USB 2 carries a full rate only as MJPEG
 _SETTLING_FRAMES = 5
 _BACKLOG_SECONDS = 0.2
@@ -74,19 +74,28 @@ def _gives_pictures(node: Path) -> bool:
     return bool(able & _CAPTURES) and not able & _NEEDS_MEDIA_CONTROLLER
 
 
-def read_device(settings: CameraSettings, pace: Pace) -> Reader:
-    with _open_usb(settings) if settings.address.kind == "usb" else _open_csi(settings) as capture:
-        _warm_up(capture, settings.warmup, pace)
+def read_device(settings: CameraSettings, schedule: FrameSchedule) -> Reader:
+    """Releasing a capture while another thread reads it crashes OpenCV, so only its reader does."""
+    capture = _open_usb(settings) if settings.address.kind == "usb" else _open_csi(settings)
+    try:
+        if not capture.isOpened():
+            raise settings.address.unavailable("cannot be opened")
+        if settings.address.kind == "usb":
+            _set_up_usb(capture, settings)
+        _warm_up(capture, settings.warmup, schedule)
         last, last_new = capture.read()[1], time.monotonic()
-        for array in _arrays(capture, pace):
-            if array is not None and last is not None and _is_repeat(array, last):
-                if time.monotonic() - last_new > LEAST_READ_SECONDS:
-                    return
-                time.sleep(0.01)
-                continue
-            if array is not None:
+        for array in _arrays(capture, schedule):
+            if array is None:
+                yield None
+            elif last is None or not _is_repeat(array, last):
                 last, last_new = array, time.monotonic()
-            yield _served(array, pace)
+                yield _served(array, schedule)
+            elif time.monotonic() - last_new > LEAST_READ_SECONDS:
+                return
+            else:
+                time.sleep(0.01)
+    finally:
+        capture.release()
 
 
 def has_hardware_decoder() -> bool:
@@ -101,7 +110,7 @@ def decodes_in_hardware() -> bool:
         return False
 
 
-def read_in_hardware(settings: CameraSettings, pace: Pace, codec: str) -> Reader:
+def read_in_hardware(settings: CameraSettings, schedule: FrameSchedule, codec: str) -> Reader:
     """Yields nothing if the decoder cannot take this stream."""
     if codec not in _UNPACKING:
         return
@@ -112,9 +121,12 @@ def read_in_hardware(settings: CameraSettings, pace: Pace, codec: str) -> Reader
         f"rtspsrc {source} protocols=tcp latency=200 tls-validation-flags=0"
         f" ! {_UNPACKING[codec]} ! nvv4l2decoder ! {_TO_OPENCV}"
     )
-    with _released(_open_pipeline(pipeline, settings)) as capture:
-        for array in _arrays(capture, pace):
-            yield _served(array, pace)
+    capture = _open_pipeline(pipeline, settings)
+    try:
+        for array in _arrays(capture, schedule):
+            yield None if array is None else _served(array, schedule)
+    finally:
+        capture.release()
 
 
 @functools.cache
@@ -127,33 +139,29 @@ def keep_plugins_off_stdout() -> None:
         os.dup2(2, 1)
 
 
-@contextmanager
-def _open_usb(settings: CameraSettings) -> Iterator[Any]:
+def _open_usb(settings: CameraSettings) -> Any:
     cv2, target = opencv(), settings.address.target
     backend = cv2.CAP_V4L2 if sys.platform == "linux" else cv2.CAP_ANY
-    with _released(cv2.VideoCapture(int(target) if target.isdecimal() else target, backend)) as capture:
-        if not capture.isOpened():
-            raise settings.address.unavailable("cannot be opened")
-        if capture.get(cv2.CAP_PROP_FOURCC) == _fourcc("Y16 "):
-            capture.set(cv2.CAP_PROP_CONVERT_RGB, 0)  # OpenCV would keep only the high byte of a thermal camera
-        elif settings.size and settings.size[0] * settings.size[1] > _MOST_RAW_PIXELS:
-            capture.set(cv2.CAP_PROP_FOURCC, _fourcc("MJPG"))
-        asked = dict(zip((cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT), settings.size or (), strict=False))
-        asked |= {cv2.CAP_PROP_FPS: settings.rate} if settings.rate else {}
-        for setting, value in asked.items():
+    return cv2.VideoCapture(int(target) if target.isdecimal() else target, backend)
+
+
+def _set_up_usb(capture: Any, settings: CameraSettings) -> None:
+    cv2 = opencv()
+    if capture.get(cv2.CAP_PROP_FOURCC) == _THERMAL:
+        capture.set(cv2.CAP_PROP_CONVERT_RGB, 0)  # OpenCV would keep only the high byte
+    elif settings.size and settings.size[0] * settings.size[1] > _MOST_RAW_PIXELS:
+        capture.set(cv2.CAP_PROP_FOURCC, _MJPEG)
+    width, height = settings.size or (None, None)
+    asked = {cv2.CAP_PROP_FRAME_WIDTH: width, cv2.CAP_PROP_FRAME_HEIGHT: height, cv2.CAP_PROP_FPS: settings.rate}
+    for setting, value in asked.items():
+        if value:
             capture.set(setting, value)
-        if any(abs(capture.get(setting) - value) > 0.5 for setting, value in asked.items()):
-            given = map(capture.get, (cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FPS))
-            log.warning(
-                "The camera %s lacks that size or rate, and gives %gx%g at %g frames a second.",
-                settings.address,
-                *given,
-            )
-        yield capture
+    if any(value and abs(capture.get(setting) - value) > 0.5 for setting, value in asked.items()):
+        message = "The camera %s lacks that size or rate, and gives %gx%g at %g frames a second."
+        log.warning(message, settings.address, *map(capture.get, asked))
 
 
-@contextmanager
-def _open_csi(settings: CameraSettings) -> Iterator[Any]:
+def _open_csi(settings: CameraSettings) -> Any:
     if not has_gstreamer():
         raise EdgeFsdilError(
             f"A CSI camera needs GStreamer, which the OpenCV in {opencv().__file__} lacks.",
@@ -166,16 +174,13 @@ def _open_csi(settings: CameraSettings) -> Iterator[Any]:
         f" ! video/x-raw(memory:NVMM),width={width},height={height},framerate={rate.numerator}/{rate.denominator}"
         f" ! {_TO_OPENCV}"
     )
-    with _released(_open_pipeline(pipeline, settings)) as capture:
-        if not capture.isOpened():
-            raise settings.address.unavailable("cannot be opened")
-        yield capture
+    return _open_pipeline(pipeline, settings)
 
 
 def _open_pipeline(pipeline: str, settings: CameraSettings) -> Any:
     cv2 = opencv()
     timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, round(1000 * max(settings.timeout, 3 * OPEN_SECONDS))]
-    timeouts += [cv2.CAP_PROP_READ_TIMEOUT_MSEC, round(1000 * max(settings.timeout, LEAST_READ_SECONDS))]
+    timeouts += [cv2.CAP_PROP_READ_TIMEOUT_MSEC, round(1000 * settings.read_seconds)]
     return cv2.VideoCapture(pipeline, cv2.CAP_GSTREAMER, timeouts if _has_timeouts() else [])
 
 
@@ -184,25 +189,14 @@ def _has_timeouts() -> bool:
     return major_minor(opencv().__version__) >= (4, 7)
 
 
-@contextmanager
-def _released(capture: Any) -> Iterator[Any]:
-    """Releasing a capture while another thread reads it crashes OpenCV, so only its reader does."""
-    try:
-        yield capture
-    finally:
-        capture.release()
-
-
-def _arrays(capture: Any, pace: Pace) -> Iterator[Array | None]:
+def _arrays(capture: Any, schedule: FrameSchedule) -> Iterator[Array | None]:
     """Every frame is taken from the driver, so that none grows old there, but only wanted ones are converted."""
-    while not pace.is_closed and capture.grab():
-        yield capture.retrieve()[1] if pace.is_due() else None
+    while not schedule.closed.is_set() and capture.grab():
+        yield capture.retrieve()[1] if schedule.is_due() else None
 
 
-def _served(array: Array | None, pace: Pace) -> ArrayPixels | None:
-    if array is None:
-        return None
-    pace.served()
+def _served(array: Array, schedule: FrameSchedule) -> ArrayPixels:
+    schedule.served()
     return ArrayPixels(array if array.dtype == np.uint8 else to_8_bits(array), "bgr")
 
 
@@ -213,11 +207,11 @@ def _is_repeat(array: Array, last: Array) -> bool:
     return is_same and bool(np.ptp(sample, axis=(0, 1)).any())
 
 
-def _warm_up(capture: Any, most_seconds: float, pace: Pace) -> None:
+def _warm_up(capture: Any, most_seconds: float, schedule: FrameSchedule) -> None:
     """Drop what piled up while opening, and go on until exposure is steady or time is up."""
     started = time.monotonic()
     levels: list[float] = []
-    while (elapsed := time.monotonic() - started) < most_seconds and not pace.is_closed:
+    while (elapsed := time.monotonic() - started) < most_seconds and not schedule.closed.is_set():
         received, array = capture.read()
         if not received:
             return
@@ -225,10 +219,6 @@ def _warm_up(capture: Any, most_seconds: float, pace: Pace) -> None:
         is_steady = len(levels) == _SETTLING_FRAMES and max(levels) - min(levels) <= 0.5 + 0.02 * max(levels)
         if elapsed > _BACKLOG_SECONDS and is_steady:
             return
-
-
-def _fourcc(code: str) -> int:
-    return int.from_bytes(code.encode(), "little")
 
 
 def _quoted(value: str) -> str:

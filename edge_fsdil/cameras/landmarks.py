@@ -4,19 +4,21 @@ Points are [count, 2], in fractions of the frame.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
+from edge_fsdil.pictures.frame import Shift
 from edge_fsdil.pictures.pixels import opencv
 from edge_fsdil.pictures.region import Area, corners_of, turned_points
-from edge_fsdil.pictures.shift import MIDDLE, Shift, step
 
 GRID = 400  # a frame is squeezed to this square, whatever its shape
-MOST_LANDMARKS, FEWEST_LANDMARKS = 400, 14  # unrelated pictures seldom share more than 6
-CODE_BYTES = 16  # half of ORB's: each bit says which of two spots nearby is the brighter
+_MOST_LANDMARKS, FEWEST_LANDMARKS = 400, 14  # unrelated pictures seldom share more than 6
+_CODE_BYTES = 16  # half of ORB's: each bit says which of two spots nearby is the brighter
 SMALLEST_SHIFT = 2.5 / GRID
+MIDDLE = np.array([0.5, 0.5])
 
 _NEAR = 2 / GRID
 _RATIO = 0.85  # to the next best code, which bricks and fences fail
@@ -24,11 +26,15 @@ _CAPTION = 0.08  # along the top and the bottom, where cameras write the time
 _STAYED = 5  # landmarks that prove a camera to be where it was
 _CELLS, _FEWEST_CELLS, _LEAST_CELLS = 4, 5, 0.3  # along a side; those that must agree on a shift, and their share
 _SEAM_ROWS, _LEAST_SLIP, _LEAST_SEAM = 8, 4, 0.2
+_RECORD = np.dtype([("point", "<i2", 2), ("code", "u1", _CODE_BYTES)])
+_STEPS = 8 * GRID  # across the frame, of a packed point
+
+Packed = Annotated[bytes, msgspec.Meta(max_length=_MOST_LANDMARKS * _RECORD.itemsize)]
 
 
 class Landmarks(NamedTuple):
     points: Array
-    codes: Array  # uint8 [count, CODE_BYTES]
+    codes: Array  # uint8 [count, _CODE_BYTES]
 
     @classmethod
     def of(cls, grey: Array, rotation: int = 0) -> "Landmarks":
@@ -38,12 +44,22 @@ class Landmarks(NamedTuple):
         even = (128 + 32 * detail / (cv2.blur(np.abs(detail), (41, 41)) + 3)).clip(0, 255).astype(np.uint8)
         allowed = np.zeros_like(even)
         allowed[round(_CAPTION * GRID) : -round(_CAPTION * GRID)] = 1
-        corners = cv2.goodFeaturesToTrack(cv2.GaussianBlur(even, (0, 0), 1), MOST_LANDMARKS, 0.02, 5, mask=allowed)
+        corners = cv2.goodFeaturesToTrack(cv2.GaussianBlur(even, (0, 0), 1), _MOST_LANDMARKS, 0.02, 5, mask=allowed)
         upright = [] if corners is None else [cv2.KeyPoint(x, y, 31, 0) for x, y in corners[:, 0].tolist()]
         kept, codes = cv2.ORB_create(edgeThreshold=4).compute(even, upright)
         points = (np.reshape([each.pt for each in kept], (-1, 2)) + 0.5) / GRID
-        codes = codes[:, :CODE_BYTES] if kept else np.zeros((0, CODE_BYTES), np.uint8)
+        codes = codes[:, :_CODE_BYTES] if kept else np.zeros((0, _CODE_BYTES), np.uint8)
         return cls(turned_points(points, rotation), np.ascontiguousarray(codes))
+
+    @classmethod
+    def unpack(cls, content: Packed, turn: int) -> "Landmarks":
+        records = np.frombuffer(content, _RECORD)
+        return cls(turned_points(records["point"] / _STEPS, turn), records["code"].copy())
+
+    def pack(self) -> Packed:
+        records = np.zeros(len(self.points), _RECORD)
+        records["point"], records["code"] = (self.points.clip(-4, 4) * _STEPS).round(), self.codes
+        return records.tobytes()
 
     def part(self, chosen: Array) -> "Landmarks":
         return Landmarks(self.points[chosen], self.codes[chosen])
@@ -99,7 +115,8 @@ def _fitted(old: Array, new: Array, aspect: float) -> Shift | None:
         is_near = homography is not None and Shift.of(homography).distance(shift) < 0.05
         if is_near and (_misses(Shift.of(homography), old, new) <= _NEAR).sum() > 1.25 * agreeing.sum():
             return Shift.of(homography)
-    plain = Shift.of(step(*shift.moved(MIDDLE) - MIDDLE))
+    x, y = shift.moved(MIDDLE) - MIDDLE
+    plain = Shift.of(Shift(x=x, y=y).matrix)
     return plain if plain.distance(shift) < 0.5 / GRID else shift
 
 

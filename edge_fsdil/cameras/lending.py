@@ -18,9 +18,8 @@ from filelock import FileLock, Timeout
 from edge_fsdil.cameras.address import CameraAddress
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.frame import Frame, Shift
 from edge_fsdil.pictures.pixels import ArrayPixels
-from edge_fsdil.pictures.shift import Shift
 
 _Answer = TypeVar("_Answer")
 
@@ -125,6 +124,9 @@ class BorrowedCamera:
 
     def close(self) -> None:
         """Nothing is held between two frames."""
+
+
+FrameSource = Camera | BorrowedCamera
 
 
 def _ask(folder: Path, name: str, kind: type[_Answer], seconds: float) -> _Answer | None:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from edge_fsdil.cameras.address import OPEN_SECONDS
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import make_private_folder, write_atomically
 from edge_fsdil.core.paths import pins_path
-from edge_fsdil.pictures.frame import OPEN_SECONDS
 
 _refused: dict[tuple[str, int], str] = {}  # the fingerprint of each changed certificate, by host and port
 

@@ -11,21 +11,22 @@ from contextlib import closing, contextmanager
 import httpx
 import simplejpeg
 
-from edge_fsdil.cameras.address import CameraSettings, Login, LoginError
+from edge_fsdil.cameras.address import MAX_FRAME_PIXELS, OPEN_SECONDS, CameraSettings, Login, LoginError
 from edge_fsdil.cameras.pinning import pinning_context
+from edge_fsdil.cameras.schedule import FrameSchedule, Reader
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_UPLOAD_BYTES
-from edge_fsdil.pictures.decoding import TooLargeError, decode
-from edge_fsdil.pictures.frame import LEAST_READ_SECONDS, MAX_FRAME_PIXELS, OPEN_SECONDS, Pace, Reader
+from edge_fsdil.pictures.crops import TooLargeError, decode
 from edge_fsdil.pictures.pixels import ImagePixels, Pixels
-from edge_fsdil.pictures.video import open_container, video_stream
+
+MOST_BYTES = f"{MAX_UPLOAD_BYTES >> 20} MiB"
 
 _LEAST_POLL_SECONDS = 0.1  # between two snapshots; asking faster overwhelms small cameras
 _STALE_SECONDS = 1.0  # the rest that makes the pictures old which a camera has in store
 _MOST_REQUESTS = 6  # for redirects and the login
 _MOST_BAD_PARTS = 25  # in a row
 _SIGNATURE_BYTES = 12
-_MOST_BYTES = f"{MAX_UPLOAD_BYTES >> 20} MiB"
+_CHECK_THE_LINK = "Check the camera's connection and its picture settings."
 _WORDS = re.compile(rb"(?!#EXTM3U|ffconcat)[^\x00-\x08\x0e-\x1f]+")
 _PARTS_START = re.compile(rb"(?i)\s*(?:--|content-|\xff\xd8)")
 _JOINT = re.compile(rb"\xff\xd9\xff\xd8\xff")
@@ -40,22 +41,20 @@ _SIZED_PART = re.compile(rb"(?i)content-length: *([0-9]{1,9})\r?\n(?:[^\r\n]+\r?
 class _GarbledError(EdgeFsdilError):
     """One picture cannot be read, and the next may be whole."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause, "Check the camera's connection and its picture settings.")
-
 
 class WebCamera:
-    """It outlives its connections. A server of many cameras is a subclass, which asks for a picture in its own way."""
+    """It outlives its connections. A hub's camera is a subclass, which asks for a picture in its own way."""
 
     most_queued = 3  # pictures that it may have in store
     answer_seconds = 0.0  # for which it may take its time, whatever its timeout
+    api_url = ""  # from which its paths count
 
     def __init__(self, settings: CameraSettings) -> None:
-        self.settings, self.token = settings, settings.token
+        self.settings, self.address, self.token = settings, settings.address, settings.token
 
-    def read(self, pace: Pace) -> Reader:
+    def read(self, schedule: FrameSchedule) -> Reader:
         with self.connect() as client:
-            yield from self._poll(client, pace)
+            yield from self._poll(client, schedule)
 
     def request_picture(self, client: httpx.Client) -> httpx.Response:
         if (response := self.get(client, *self.settings.url_and_login())).is_success:
@@ -63,18 +62,19 @@ class WebCamera:
         raise self.settings.refused(response.status_code)
 
     def unreachable(self, what: str, next_step: str | None = None) -> EdgeFsdilError:
-        return self.settings.address.unavailable(what, next_step)
+        return self.address.unavailable(what, next_step)
 
     @contextmanager
     def connect(self) -> Iterator[httpx.Client]:
         if self.token and not re.fullmatch(r"[ -~]*", self.token.strip()):  # the library's refusal would quote it
             raise self.unreachable("cannot be sent this token, which has a line break or the like", "Copy it again.")
-        patience = max(self.settings.timeout, LEAST_READ_SECONDS, self.answer_seconds)
-        timeout, tls = httpx.Timeout(OPEN_SECONDS, read=patience), pinning_context()
+        timeout = httpx.Timeout(OPEN_SECONDS, read=max(self.settings.read_seconds, self.answer_seconds))
+        tls = pinning_context()
         # A proxy from the environment should see neither pictures nor login.
         client = httpx.Client(timeout=timeout, verify=tls, trust_env=False, headers={"Accept-Encoding": "identity"})
         try:
             with client:
+                client.base_url = httpx.URL(self.api_url)
                 yield client
         except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError, httpx.DecodingError):
             raise self.unreachable("has broken off the connection") from None
@@ -108,17 +108,17 @@ class WebCamera:
                 return response
         raise httpx.TooManyRedirects("")
 
-    def _poll(self, client: httpx.Client, pace: Pace) -> Reader:
+    def _poll(self, client: httpx.Client, schedule: FrameSchedule) -> Reader:
         """Some cameras hand out what they took for an earlier request, so the first after a rest are dropped."""
         queued, slowest, held = self.most_queued, 0.0, b""
-        while not pace.is_closed:
-            asked, was_hurried = time.monotonic(), pace.is_hurried
+        while not schedule.closed.is_set():
+            asked, was_hurried = time.monotonic(), schedule.is_hurried
             try:
                 with closing(self.request_picture(client)) as response:
                     chunks = response.iter_bytes()
-                    start, is_snapshot = _read_start(chunks, self.settings)
+                    start, is_snapshot = self._read_start(chunks)
                     if start and not is_snapshot:
-                        yield from self.read_endless(start, chunks, response.headers, pace)
+                        yield from self.read_endless(start, chunks, response.headers.get("Content-Type", ""), schedule)
                         return
                 held = start or held  # a camera that has just woken answers with nothing
             except EdgeFsdilError:
@@ -131,67 +131,69 @@ class WebCamera:
                 queued -= 1
                 time.sleep(max(asked + _LEAST_POLL_SECONDS - answered, 0))
             else:
-                pace.served()
-                yield decode_picture(held, self.settings)
-                pace.rest(at_least=asked + _LEAST_POLL_SECONDS - time.monotonic())
-                is_stale = time.monotonic() - answered > _STALE_SECONDS or (pace.is_hurried and not was_hurried)
+                schedule.served()
+                yield self.decode_picture(held)
+                schedule.rest(at_least=asked + _LEAST_POLL_SECONDS - time.monotonic())
+                is_stale = time.monotonic() - answered > _STALE_SECONDS or (schedule.is_hurried and not was_hurried)
                 queued, held = self.most_queued * is_stale, b""
-            pace.rests_until = time.monotonic() + slowest  # a slow camera is not late until it is slower than it was
+            schedule.rests_until = time.monotonic() + slowest  # it is not late until it is slower than it was
 
-    def read_endless(self, start: bytes, rest: Iterator[bytes], headers: httpx.Headers, pace: Pace) -> Reader:
-        body, media_type = itertools.chain([start], rest), headers.get("Content-Type", "").lower()
-        if media_type.startswith("multipart/") or _PARTS_START.match(start):
-            return _read_parts(body, self.settings, pace)
+    def read_endless(self, start: bytes, rest: Iterator[bytes], media_type: str, schedule: FrameSchedule) -> Reader:
+        body = itertools.chain([start], rest)
+        if media_type.lower().startswith("multipart/") or _PARTS_START.match(start):
+            return self._read_parts(body, schedule)
         if re.search(rb"(?i)<html|<!doctype html", start[:1000]):
-            page = self.settings.address.not_pictures("a web page")
+            page = self.address.not_pictures("a web page")
             raise LoginError(page.cause, page.next_step)
         if _WORDS.fullmatch(start):
             raise self.settings.said(start.decode(errors="replace"))
-        return _read_video(body, self.settings, pace)
+        from edge_fsdil.cameras.streams import read_video  # only such a camera needs PyAV
 
+        return read_video(_Body(body), self.settings, schedule)
 
-def _read_start(chunks: Iterator[bytes], settings: CameraSettings) -> tuple[bytes, bool]:
-    """The start of a body, and whether that is a whole snapshot. Cameras seldom name their content rightly."""
-    data, joints = bytearray(), 0
-    for chunk in chunks:
-        data += chunk
-        joints += len(_JOINT.findall(data, max(len(data) - len(chunk) - 4, 0)))
-        if len(data) >= _SIGNATURE_BYTES and (not _PICTURE_START.match(data) or joints > _MOST_JOINTS):
-            return bytes(data), False
+    def decode_picture(self, data: bytes) -> Pixels:
         if len(data) > MAX_UPLOAD_BYTES:
-            raise settings.address.too_large(_MOST_BYTES)
-    return bytes(data), bool(_PICTURE_START.match(data))
+            raise self.address.too_large(MOST_BYTES)
+        try:
+            pixels = ImagePixels(decode(io.BytesIO(data), f"from the camera {self.address}", MAX_FRAME_PIXELS))
+        except TooLargeError:
+            raise self.address.too_large() from None
+        except EdgeFsdilError as error:
+            raise _GarbledError(error.cause, _CHECK_THE_LINK) from None
+        try:  # Pillow hides libjpeg's warnings, and shows a torn JPEG slipped and tinted
+            simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
+        except ValueError as warning:
+            if _TEAR.search(str(warning)):  # other warnings are of padding
+                cause = f"The picture from the camera {self.address} is torn: a part of its data is missing."
+                raise _GarbledError(cause, _CHECK_THE_LINK) from None
+        pixels.checksum = zlib.crc32(data)
+        return pixels
 
+    def _read_start(self, chunks: Iterator[bytes]) -> tuple[bytes, bool]:
+        """The start of a body, and whether that is a whole snapshot. Cameras seldom name their content rightly."""
+        data, joints = bytearray(), 0
+        for chunk in chunks:
+            data += chunk
+            joints += len(_JOINT.findall(data, max(len(data) - len(chunk) - 4, 0)))
+            if len(data) >= _SIGNATURE_BYTES and (not _PICTURE_START.match(data) or joints > _MOST_JOINTS):
+                return bytes(data), False
+            if len(data) > MAX_UPLOAD_BYTES:
+                raise self.address.too_large(MOST_BYTES)
+        return bytes(data), bool(_PICTURE_START.match(data))
 
-def _read_parts(body: Iterable[bytes], settings: CameraSettings, pace: Pace) -> Reader:
-    bad_parts = 0
-    for part in split_pictures(body):
-        pixels = None
-        if pace.is_due():
-            try:
-                pixels, bad_parts = decode_picture(part, settings), 0
-            except _GarbledError:  # a weak link garbles a frame now and then
-                if (bad_parts := bad_parts + 1) == _MOST_BAD_PARTS:
-                    raise
-                continue
-            pace.served()
-        yield pixels
-
-
-def _read_video(body: Iterator[bytes], settings: CameraSettings, pace: Pace) -> Reader:
-    import av
-
-    from edge_fsdil.cameras.streams import QUICK_START, read_stream
-
-    refusal = settings.address.not_pictures("neither pictures nor video; playlists are not followed")
-    try:
-        container = open_container(_Body(body), **QUICK_START)
-    except av.FFmpegError:
-        raise refusal from None
-    with container:
-        if (stream := video_stream(container)) is None:
-            raise refusal
-        yield from read_stream(stream, settings, pace)
+    def _read_parts(self, body: Iterable[bytes], schedule: FrameSchedule) -> Reader:
+        bad_parts = 0
+        for part in split_pictures(body):
+            pixels = None
+            if schedule.is_due():
+                try:
+                    pixels, bad_parts = self.decode_picture(part), 0
+                except _GarbledError:  # a weak link garbles a frame now and then
+                    if (bad_parts := bad_parts + 1) == _MOST_BAD_PARTS:
+                        raise
+                    continue
+                schedule.served()
+            yield pixels
 
 
 class _Body:
@@ -207,30 +209,6 @@ class _Body:
             return b""
         self._left = data[count:]
         return data[:count]
-
-
-def decode_picture(data: bytes, settings: CameraSettings) -> Pixels:
-    if len(data) > MAX_UPLOAD_BYTES:
-        raise settings.address.too_large(_MOST_BYTES)
-    try:
-        pixels = ImagePixels(decode(io.BytesIO(data), f"from the camera {settings.address}", MAX_FRAME_PIXELS))
-    except TooLargeError:
-        raise settings.address.too_large(f"{MAX_FRAME_PIXELS // 10**6} megapixels") from None
-    except EdgeFsdilError as error:
-        raise _GarbledError(error.cause) from None
-    if _is_torn(data):
-        raise _GarbledError(f"The picture from the camera {settings.address} is torn: a part of its data is missing.")
-    pixels.checksum = zlib.crc32(data)
-    return pixels
-
-
-def _is_torn(data: bytes) -> bool:
-    """Pillow hides libjpeg's warnings, and shows such a JPEG slipped and tinted. Other warnings are of padding."""
-    try:
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
-    except ValueError as warning:
-        return bool(_TEAR.search(str(warning)))
-    return False
 
 
 def split_pictures(chunks: Iterable[bytes]) -> Iterator[bytes]:

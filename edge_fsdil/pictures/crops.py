@@ -1,24 +1,48 @@
-"""Everything that counts as a picture, in a zip archive too, and the one path from there to an engine's input."""
+"""Everything that counts as a picture, read as a person sees it, and the one path from there to an engine's input."""
 
 import io
 import os
-import zipfile
-from abc import ABC, abstractmethod
+import re
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image
+import pi_heif
+from PIL import ExifTags, Image
 
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.pictures.decoding import as_seen, decode, unreadable
-from edge_fsdil.pictures.pixels import ArrayPixels, Color, ImagePixels, Pixels, to_8_bits
+from edge_fsdil.core.limits import MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE
+from edge_fsdil.pictures.pixels import ArrayPixels, Color, ImagePixels, Pixels, opencv, to_8_bits
 from edge_fsdil.pictures.region import Area, Region
 
-_HAS_UTF8_NAME = 0x800
-_MOST_PICTURE_BYTES = 1 << 29
+pi_heif.register_heif_opener()
+
+# Pillow opens more than these, some of it by starting other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "HEIF", "PPM", "AVIF")
+_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_MENDABLE = re.compile(rb"\xff\xd8|\x89PNG|BM|GIF8")
+_MOST_MENDED_BYTES = 1 << 28
+# A JPEG's restart markers and its end marker, after two kinds of filler. To other formats they are only more bytes.
+_MARKERS = [bytes([0xFF, marker]) for marker in (*range(0xD0, 0xD8), 0xD9)]
+_ENDINGS = [b"".join(filler * 64 + marker for marker in _MARKERS) for filler in (b"\x00", b"\xa5")]
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class TooLargeError(EdgeFsdilError):
+    """A picture has more pixels than its reader may hold."""
 
 
 class Cut(NamedTuple):
@@ -44,40 +68,32 @@ class Crop(NamedTuple):
         return (self.region, len(self.pixels)) == (region, cut.size) and (self.part == cut.part or bool(self.detail))
 
 
-class Enclosed(ABC):
-    """A picture inside an archive or a video. It takes no memory until it is read."""
-
-    @abstractmethod
-    def read(self) -> Pixels: ...
-
-
-Picture = Array | Image.Image | str | os.PathLike[str] | bytes | Enclosed
-
-
 @dataclass(frozen=True)
+class Enclosed:
+    """A picture inside an archive, a video or another picture. It takes no memory until it is read."""
+
+    where: str
+    read: Callable[[], Pixels]
+
+    def __str__(self) -> str:
+        return self.where
+
+
 class CutOut(Enclosed):
     """A picture that is known to show only the region already."""
 
-    picture: Picture
-
-    def read(self) -> Pixels:
-        return to_pixels(self.picture)
-
-    def __str__(self) -> str:
-        return str(self.picture)
-
 
 @dataclass(frozen=True)
-class Mirrored(Enclosed):
-    """A picture that was stored the wrong way round."""
+class Member(Enclosed):
+    """A file in an archive, with as much of a path's interface as reading it takes. It is never unpacked to disk."""
 
-    picture: Picture
+    name: str
+    suffix: str
+    open: Callable[[str], IO[bytes]]
 
-    def read(self) -> Pixels:
-        return ImagePixels(to_image(self.picture).transpose(Image.Transpose.FLIP_LEFT_RIGHT))
 
-    def __str__(self) -> str:
-        return str(self.picture)
+File = Path | Member
+Picture = Array | Image.Image | str | os.PathLike[str] | bytes | Enclosed
 
 
 def prepare(picture: Picture | Crop, size: int, region: Area | None = None, color: Color = "rgb") -> Array:
@@ -105,7 +121,7 @@ def to_pixels(picture: Picture, color: Color = "rgb") -> Pixels:
     if isinstance(picture, Enclosed):
         return picture.read()
     if isinstance(picture, Image.Image):
-        return ImagePixels(as_seen(picture))
+        return ImagePixels(_as_seen(picture))
     if isinstance(picture, bytes | bytearray | memoryview):
         return ImagePixels(decode(io.BytesIO(picture), f"of {len(picture)} bytes"))
     if isinstance(picture, str | os.PathLike):
@@ -113,7 +129,7 @@ def to_pixels(picture: Picture, color: Color = "rgb") -> Pixels:
             with Path(picture).open("rb") as file:
                 return ImagePixels(decode(file, os.fspath(picture)))
         except (OSError, ValueError) as error:
-            raise unreadable(os.fspath(picture), error) from error
+            raise _unreadable(os.fspath(picture), error) from error
     raise EdgeFsdilError(
         f"A {type(picture).__name__} is not a picture.", "Pass an array, a PIL image, a path or a file's bytes."
     )
@@ -129,84 +145,126 @@ def _from_array(array: Array, color: Color) -> Pixels:
             f"An array of shape {array.shape} and type {array.dtype} is not a picture.",
             "Pass uint8 or uint16 values as [height, width, channels], or any numbers as [height, width].",
         )
-    if array.dtype == np.uint8 and array.shape[2:] != (4,):
-        return ArrayPixels(array, color)
-    alpha = array[..., 3:] if is_color else array[:0]
-    if array.dtype != np.uint8:
-        array = to_8_bits(array[..., :3] if is_color else array)
-        alpha = (alpha >> 8).astype(np.uint8) if is_color else alpha
+    array = array if array.dtype == np.uint8 else to_8_bits(array)
     pixels = ArrayPixels(array, color)
-    alpha = np.ascontiguousarray(alpha)
-    if not alpha.any() or alpha.min() == 255:  # a fourth byte that is zero everywhere is padding
-        return pixels
-    return ImagePixels(as_seen(Image.fromarray(np.dstack([pixels.array(), alpha]))))
+    if array.shape[2:] == (4,):
+        alpha = np.ascontiguousarray(array[..., 3])
+        if alpha.any() and alpha.min() < 255:  # a fourth byte that is zero everywhere is padding
+            return ImagePixels(_as_seen(Image.fromarray(np.dstack([pixels.array(), alpha]))))
+    return pixels
 
 
-@dataclass(frozen=True, eq=False)
-class Member(Enclosed):
-    """A file in an archive, with as much of a path's interface as reading it takes. It is never unpacked to disk."""
-
-    archive: zipfile.ZipFile
-    entry: zipfile.ZipInfo
-    path: PurePosixPath
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    @property
-    def suffix(self) -> str:
-        return self.path.suffix
-
-    def open(self, mode: str = "rb") -> IO[bytes]:
-        try:
-            return self.archive.open(self.entry)
-        except (zipfile.BadZipFile, RuntimeError, OSError) as error:
-            reason = "it needs a password" if self.entry.flag_bits & 1 else summarize(error)
-            raise _unreadable_member(self, reason) from error
-
-    def read(self) -> Pixels:
-        if self.entry.file_size > _MOST_PICTURE_BYTES:
-            raise _unreadable_member(self, f"it unpacks to more than {_MOST_PICTURE_BYTES >> 20} MB")
-        with self.open() as file:
-            try:
-                data = file.read()  # to the end, where its checksum is checked
-            except Exception as error:  # each kind of compression raises its own
-                raise _unreadable_member(self, summarize(error)) from error
-        return ImagePixels(decode(io.BytesIO(data), str(self)))
-
-    def __str__(self) -> str:
-        return f"{self.path} in {self.archive.filename}"
-
-
-def members(path: Path) -> list[Member]:
-    """Folders too, where the archive lists them."""
+def decode(file: IO[bytes], name: str, most_pixels: int = MAX_PICTURE_PIXELS) -> Image.Image:
+    """An 8-bit RGB image. A JPEG with too many pixels is decoded at a half, a quarter or an eighth, if that fits."""
     try:
-        archive = zipfile.ZipFile(path)  # it stays open for as long as a member lives
-    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
-        raise EdgeFsdilError(
-            f"{path} is neither a folder nor a whole zip archive: {summarize(error)}.",
-            "Give the folder that holds the class folders. Unpack any other kind of archive first.",
-        ) from error
-    return [Member(archive, entry, _path_of(entry, path)) for entry in archive.infolist()]
-
-
-def _path_of(entry: zipfile.ZipInfo, archive: Path) -> PurePosixPath:
-    name = entry.filename.replace("\\", "/").lstrip("/")
-    if not entry.flag_bits & _HAS_UTF8_NAME:  # macOS writes UTF-8 without saying so
+        file = file if file.seekable() else io.BytesIO(file.read())
         try:
-            name = name.encode("cp437").decode()
-        except UnicodeDecodeError:
-            if not name.rpartition("/")[0].isascii():  # only folders name classes
-                raise EdgeFsdilError(
-                    f"The folders in {archive} are named in a Windows code page, and it does not say in which.",
-                    "Unpack it on the computer that made it, or with `unzip -O` and the code page, such as GBK. "
-                    "Then give its folder.",
-                ) from None
-        except UnicodeEncodeError:  # Python has found its Unicode name in an extra field
-            pass
-    return PurePosixPath(name)
+            return _decode(file, most_pixels)
+        except (OSError, SyntaxError, ValueError):
+            if (mended := _decode_mended(file, most_pixels)) is None:
+                raise
+            return mended
+    except Image.DecompressionBombError as error:
+        raise TooLargeError(
+            f"The picture {name} has more than {most_pixels / 10**6:.3g} megapixels.", "Scale it down first."
+        ) from error
+    except Exception as error:  # decoders raise many kinds on broken files
+        raise _unreadable(name, error) from error
 
 
-def _unreadable_member(member: Member, reason: str) -> EdgeFsdilError:
-    return EdgeFsdilError(f"Cannot read {member}: {reason}.", "Unpack the archive, and give its folder instead.")
+def _unreadable(name: str, error: Exception) -> EdgeFsdilError:
+    reason = "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else summarize(error)
+    return EdgeFsdilError(f"Cannot read the picture {name}: {reason}.", "Repair, replace or remove it, then try again.")
+
+
+def picture_format(path: File) -> str | None:
+    """By its content; None if it is no picture."""
+    try:
+        with path.open("rb") as file:
+            return _open_image(file).format
+    except Image.DecompressionBombError:
+        return "a large one"
+    except Exception:  # Pillow raises many kinds on what it half recognises
+        return None
+
+
+def _open_image(file: IO[bytes]) -> Image.Image:
+    """Reads only the header."""
+    Image.init()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about metadata, and about a size limit that is lower than ours
+        return Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
+
+
+def _decode(file: IO[bytes], most_pixels: int) -> Image.Image:
+    image = _open_image(file)
+    if most_pixels < image.width * image.height <= MAX_PICTURE_PIXELS and not image.info.get("progressive"):
+        shrink = next((shrink for shrink in (2, 4) if image.width * image.height <= most_pixels * shrink**2), 8)
+        image.draft(None, (max(image.width // shrink, 1), max(image.height // shrink, 1)))
+    if image.width * image.height > most_pixels:
+        raise Image.DecompressionBombError
+    return _as_seen(_in_full_depth(file, image) or image)
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    """Upright, 8-bit RGB, and on white where it is transparent."""
+    if max(image.size) > MAX_PICTURE_SIDE:
+        raise TooLargeError(f"A side is longer than {MAX_PICTURE_SIDE:,} pixels.", "Scale the picture down first.")
+    image.load()
+    try:
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata leaves the pixels whole
+        turn = None
+    image = image if turn is None else image.transpose(turn)
+    if image.mode in _DEEP_MODES:
+        image = Image.fromarray(to_8_bits(np.asarray(image)))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        is_padding = image.getbbox() is None and image.getbbox(alpha_only=False) is not None
+        if not is_padding:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _in_full_depth(file: IO[bytes], image: Image.Image) -> Image.Image | None:
+    """Of 16-bit colour Pillow keeps only the high byte, which is flat where a camera fills a sliver of the range."""
+    layout = str(getattr(image, "tile", None))
+    if image.mode not in ("RGB", "RGBA") or not (";16" in layout or "65535" in layout) or image.format == "BMP":
+        return None
+    cv2 = opencv()
+    file.seek(0)
+    values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None or values.dtype != np.uint16 or values.ndim != 3:
+        return None
+    deep = Image.fromarray(to_8_bits(np.dstack([values[..., 2::-1], values[..., 3:]])))
+    if image.format != "TIFF":  # OpenCV has turned a TIFF upright already
+        deep.info = image.info
+    return deep
+
+
+def _decode_mended(file: IO[bytes], most_pixels: int) -> Image.Image | None:
+    """A file that is damaged only around its pixels. They are all there if it reads the same with any ending."""
+    file.seek(0)
+    if not _MENDABLE.match(file.read(12)):
+        return None
+    file.seek(0)
+    data = file.read(_MOST_MENDED_BYTES)
+    if data.startswith(b"\x89PNG"):
+        data = _without_png_notes(data)
+    elif data.startswith(b"\xff\xd8"):
+        data = data.removesuffix(b"\xff")  # half of an end marker
+    with suppress(OSError, SyntaxError, ValueError):
+        first, second = (_decode(io.BytesIO(data + ending), most_pixels) for ending in _ENDINGS)
+        return first if first == second else None
+    return None
+
+
+def _without_png_notes(data: bytes) -> bytes:
+    """Pillow refuses a whole picture for a comment or a colour profile that is broken or very long."""
+    kept, start = [data[:8]], 8
+    while start + 8 <= len(data):
+        end = start + 12 + int.from_bytes(data[start : start + 4], "big")
+        if data[start + 4 : start + 8] in (b"IHDR", b"PLTE", b"tRNS", b"IDAT"):
+            kept.append(data[start:end])
+        start = end
+    return b"".join(kept)

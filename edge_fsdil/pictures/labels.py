@@ -24,7 +24,7 @@ class Label(NamedTuple):
     line: int
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     start: float  # seconds into a recording
     end: float
     view: str  # empty if the table names none
@@ -60,16 +60,16 @@ def read_labels(path: Path) -> list[Label]:
     return list(labels.values())
 
 
-def read_spans(path: Path) -> list[Span]:
+def read_stretches(path: Path) -> list[Stretch]:
     """The rows of a table with the columns start, end and label, and perhaps view, the earliest first."""
-    spans = []
+    stretches = []
     for line, (start, end, label, view) in _records(path, ("start", "end", "label"), ("view",)):
         where = f"Line {line} of {path}"
-        span = Span(_seconds(start, where), _seconds(end, where), view, label, line)
-        if span.end <= span.start:
+        stretch = Stretch(_seconds(start, where), _seconds(end, where), view, label, line)
+        if stretch.end <= stretch.start:
             raise EdgeFsdilError(f"{where} ends at {end}, and starts at {start}.", "Let it end later.")
-        spans.append(span)
-    return sorted(spans)
+        stretches.append(stretch)
+    return sorted(stretches)
 
 
 def as_time(seconds: float) -> str:
@@ -86,7 +86,8 @@ def _seconds(text: str, where: str) -> float:
 
 def _records(path: Path, needed: tuple[str, ...], optional: tuple[str, ...] = ()) -> list[tuple[int, list[str]]]:
     """Each row's line, and its cells in those columns."""
-    (header_line, header, rows), columns, records = _find_table(path, needed), needed + optional, []
+    header_line, header, rows = _find_table(path, needed)
+    columns, records = needed + optional, []
     if twice := next((column for column in columns if header.count(column) > 1), None):
         raise EdgeFsdilError(f"Line {header_line} of {path} has two columns named {twice}.", "Rename one of them.")
     for line, cells in rows:
@@ -152,3 +153,7 @@ def _read_text(path: Path, kind: str) -> str:
         raise EdgeFsdilError(
             f"Cannot read the {kind} {path}: {summarize(error)}.", "Check the path, and save it as UTF-8 text."
         ) from error
+
+
+Span = Stretch  # HANDOVER
+read_spans = read_stretches  # HANDOVER

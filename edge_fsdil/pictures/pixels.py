@@ -136,7 +136,9 @@ class _Turned(Pixels):
 
 
 def to_8_bits(values: Array) -> Array:
-    """[height, width] of any numbers, or uint16 [height, width, 3], spread over 0 to 255, as thermal cameras need."""
+    """[height, width] of any numbers, or uint16 in colour, spread over 0 to 255, as thermal cameras need."""
+    if values.shape[2:] == (4,):  # transparency is no reading
+        return np.dstack([to_8_bits(values[..., :3]), (values[..., 3] >> 8).astype(np.uint8)])
     levels = values.astype(np.float32)
     is_reading = np.isfinite(levels)
     if not is_reading.any():

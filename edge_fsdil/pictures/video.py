@@ -10,8 +10,8 @@ import time
 import zipfile
 import zlib
 from collections.abc import Container, Generator, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +21,7 @@ from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_PICTURE_PIXELS
 from edge_fsdil.core.release import major_minor
-from edge_fsdil.pictures.crops import Enclosed, Member
-from edge_fsdil.pictures.decoding import picture_format
+from edge_fsdil.pictures.crops import Enclosed, File, picture_format
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import is_blank, most_varied_indices
 from edge_fsdil.pictures.pixels import ArrayPixels, Box, Pixels, to_8_bits
@@ -32,22 +31,26 @@ if TYPE_CHECKING:  # PyAV is imported late, since a run on pictures needs none o
     import av
     from av.container import InputContainer
 
-VideoFile = Path | Member
-
 _NOT_VIDEO = ("tty", "bin", "xbin", "adf", "idf", "image2", "ico")  # FFmpeg would draw these as well
 _LEAST_JPEGS = 4  # a photograph can carry a preview, a depth map and a gain map
 _CANDIDATES, _CANDIDATE_SIZE = 128, 64  # for stills
 _LAST_FRAME_SECONDS = 1.0
+_PLANAR = ("yuv420p", "yuvj420p")  # the usual layouts, whose planes can be cut
 _BLOCK = 16  # FFmpeg converts this many pixels at a time
 _CONVERTING = threading.Lock()  # PyAV edits the tags of a frame while it converts it
 
 
-def is_video(path: VideoFile) -> bool:
+def named_type(file: File) -> str:
+    """The media type that its name claims."""
+    return mimetypes.guess_type(f"file{file.suffix}")[0] or ""
+
+
+def is_video(path: File) -> bool:
     """By its content. A file that is neither picture nor video goes by its name, so that it gets the right error."""
     if isinstance(path, Path) and path.is_fifo():  # looking into it would use up its start
-        return _is_named(path, "video")
+        return named_type(path).startswith("video")
     first = picture_format(path)
-    if first is not None and (first != "JPEG" or _is_named(path, "image")):
+    if first is not None and (first != "JPEG" or named_type(path).startswith("image")):
         return False
     import av
 
@@ -56,9 +59,10 @@ def is_video(path: VideoFile) -> bool:
             if first:
                 packets = itertools.islice(container.demux(), _LEAST_JPEGS)
                 return sum(packet.size > 0 for packet in packets) == _LEAST_JPEGS
-            return video_stream(container) is not None and not _is_still(container)
+            is_still = container.format.name in _NOT_VIDEO or container.format.name.endswith("_pipe")
+            return video_stream(container) is not None and not is_still
     except (OSError, av.FFmpegError, zipfile.BadZipFile, zlib.error):
-        return _is_named(path, "video")
+        return named_type(path).startswith("video")
 
 
 def recording_frames(path: Path, rotation: int = 0, fps: float | None = None) -> Generator[Frame, None, None]:
@@ -84,8 +88,74 @@ def frames_at(path: Path, times: Iterable[float], rotation: int) -> Iterator[Fra
             yield Frame(_upright(shown[1]).turned(rotation), 0, 0, round(shown[0], 3))
 
 
+def _timed_frames(stream: av.VideoStream, path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Each frame with its seconds since the first. Those never go back, even where clips were joined."""
+    interval = 1 / float(stream.guessed_rate or 25)
+    offset, last_stamp = None, None
+    for frame in decode_packets(stream.codec_context, packets_of(stream)):
+        stamp = None if frame.pts is None else float(frame.pts * (stream.time_base or 0))
+        step = 0.0 if stamp is None or last_stamp is None else stamp - last_stamp
+        step = step if step > 0 else interval
+        offset, last_stamp = 0.0 if offset is None else offset + step, stamp
+        yield offset, frame
+    if offset is None:
+        raise _unplayable(path, "holds no frames")
+
+
+def varied_stills(video: File, count: int, region: Area | None = None) -> list[Enclosed]:
+    """At most `count` frames that differ the most within the region. None is taken twice.
+
+    Only their places are kept, so a long video takes no more memory.
+    """
+    with _open_recording(video) as stream:
+        groups = [group for group, packet in _grouped_packets(stream) if packet.size]
+    group_count = groups[-1] + 1 if groups else 0
+    step = max(len(groups) // _CANDIDATES, 1)
+    if group_count >= _CANDIDATES // 2:  # keyframes alone are enough, and they are quick to decode
+        frames = _frames(video, set(np.linspace(0, group_count - 1, _CANDIDATES, dtype=int).tolist()), 1)
+    else:
+        frames = (found for found in _frames(video, range(group_count), None) if found[1] % step == 0)
+    candidates: dict[bytes, tuple[Enclosed, Array]] = {}
+    for group, position, frame in frames:
+        still = Enclosed(f"a frame of {video}", partial(_read_still, video, group, position))
+        small = _upright(frame).crop(region, _CANDIDATE_SIZE)
+        candidates.setdefault(small.tobytes(), (still, small))
+    if not candidates:
+        raise _unplayable(video, "holds no frames")
+    # The black of a fade is as different as a frame can be, and shows nothing.
+    showing = [(still, small) for still, small in candidates.values() if not is_blank(small)]
+    stills, smalls = zip(*showing or candidates.values(), strict=True)
+    return [stills[index] for index in most_varied_indices(smalls, count)]
+
+
+def _read_still(video: File, group: int, wanted: int) -> Pixels:
+    for _, position, frame in _frames(video, {group}, None):
+        if position == wanted:
+            return _upright(frame)
+    raise _unplayable(video, "changed while it was being read")
+
+
+def _frames(video: File, groups: Container[int], most_packets: int | None) -> Iterator[tuple[int, int, av.VideoFrame]]:
+    """The group, position and frame. Each group is decoded alone, so it gives the same frames every time."""
+    with _open_recording(video) as stream:
+        for group, packets in itertools.groupby(_grouped_packets(stream), key=lambda pair: pair[0]):
+            if group in groups:
+                own = itertools.islice((packet for _, packet in packets if packet.size), most_packets)
+                frames = decode_packets(stream.codec_context, itertools.chain(own, [None]))
+                yield from ((group, position, frame) for position, frame in enumerate(frames))
+                stream.codec_context.flush_buffers()
+
+
+def _grouped_packets(stream: av.VideoStream) -> Iterator[tuple[int, av.Packet]]:
+    """A group begins with a keyframe. They are counted, since many recordings cannot be searched by time."""
+    group = -1
+    for packet in packets_of(stream):
+        group += packet.is_keyframe or group < 0
+        yield group, packet
+
+
 @contextmanager
-def _open_recording(path: VideoFile) -> Iterator[av.VideoStream]:
+def _open_recording(path: File) -> Iterator[av.VideoStream]:
     import av
 
     try:
@@ -100,33 +170,8 @@ def _open_recording(path: VideoFile) -> Iterator[av.VideoStream]:
         raise _unplayable(path, f"cannot be opened: {reason}") from error
 
 
-def _timed_frames(stream: av.VideoStream, path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Each frame with its seconds since the first. Those never go back, even where clips were joined."""
-    interval = 1 / float(stream.guessed_rate or 25)
-    offset, last_stamp = None, None
-    packets = stream.container.demux(stream)  # type: ignore[attr-defined]
-    for frame in (frame for packet in packets for frame in _decoded(stream, packet)):
-        stamp = None if frame.pts is None else float(frame.pts * (stream.time_base or 0))
-        step = 0.0 if stamp is None or last_stamp is None else stamp - last_stamp
-        offset, last_stamp = 0.0 if offset is None else offset + (step if step > 0 else interval), stamp
-        yield offset, frame
-    if offset is None:
-        raise _unplayable(path, "holds no frames")
-
-
-def _decoded(stream: av.VideoStream, packet: av.Packet | None) -> list[av.VideoFrame]:
-    """A damaged packet costs only its own frames. No packet drains the decoder."""
-    import av
-
-    try:
-        return stream.codec_context.decode(packet)
-    except av.InvalidDataError:
-        return []
-
-
-def _upright(frame: av.VideoFrame) -> Pixels:
-    """A phone records on its side, and notes how to turn the picture."""
-    return video_pixels(frame).turned(-90 * round(frame.rotation / 90))
+def _unplayable(path: File, what: str) -> EdgeFsdilError:
+    return EdgeFsdilError(f"The video {path} {what}.", "Check the path, and that the file is a video.")
 
 
 def open_container(source: Any, layout: str | None = None, timeout: Any = None, **options: str) -> InputContainer:
@@ -142,22 +187,26 @@ def open_container(source: Any, layout: str | None = None, timeout: Any = None, 
 def video_stream(container: InputContainer) -> av.VideoStream | None:
     import av
 
-    moving = (
-        stream for stream in container.streams.video if not stream.disposition & av.stream.Disposition.attached_pic
-    )
+    moving = (each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic)
     return next((stream for stream in moving if stream.codec_context is not None), None)
 
 
-def _is_still(container: InputContainer) -> bool:
-    return container.format.name in _NOT_VIDEO or container.format.name.endswith("_pipe")
+def packets_of(stream: Any) -> Iterator[av.Packet]:
+    return stream.container.demux(stream)
 
 
-def _is_named(path: VideoFile, kind: str) -> bool:
-    return (mimetypes.guess_type(f"file{path.suffix}")[0] or "").startswith(kind)
+def decode_packets(codec: av.VideoCodecContext, packets: Iterable[av.Packet | None]) -> Iterator[av.VideoFrame]:
+    """A damaged packet costs only its own frames. None drains the decoder."""
+    import av
+
+    for packet in packets:
+        with suppress(av.InvalidDataError):
+            yield from codec.decode(packet)
 
 
-def _unplayable(path: VideoFile, what: str) -> EdgeFsdilError:
-    return EdgeFsdilError(f"The video {path} {what}.", "Check the path, and that the file is a video.")
+def _upright(frame: av.VideoFrame) -> Pixels:
+    """A phone records on its side, and notes how to turn the picture."""
+    return video_pixels(frame).turned(-90 * round(frame.rotation / 90))
 
 
 def video_pixels(frame: av.VideoFrame) -> Pixels:
@@ -185,7 +234,7 @@ class _VideoPixels(Pixels):
         return pixels[box[1] - y : box[3] - y, box[0] - x : box[2] - x]
 
     def _brightness(self) -> Array:
-        if self._frame.format.name in ("yuv420p", "yuvj420p"):
+        if self._frame.format.name in _PLANAR:
             return _rows(self._frame.planes[0])[: self.size[1], : self.size[0]]
         return super()._brightness()
 
@@ -195,7 +244,7 @@ class _VideoPixels(Pixels):
         width, height = self.size
         outer = left - left % _BLOCK, top - top % 2, min(right + -right % _BLOCK, width), bottom + bottom % 2
         is_small = 2 * (right - left) * (bottom - top) < width * height
-        is_plain = self._frame.format.name in ("yuv420p", "yuvj420p") and width % 2 == height % 2 == 0
+        is_plain = self._frame.format.name in _PLANAR and width % 2 == height % 2 == 0
         return outer if is_small and is_plain else None
 
     def _cut(self, box: Box) -> av.VideoFrame:
@@ -222,63 +271,3 @@ def _convert(frame: av.VideoFrame, layout: str) -> Array:
 
     with _CONVERTING:
         return VideoReformatter().reformat(frame, format=layout, threads=1).to_ndarray()
-
-
-@dataclass(frozen=True)
-class Still(Enclosed):
-    """Only a frame's position is kept, so a long video takes no more memory."""
-
-    video: VideoFile
-    group: int  # counts keyframes, since many recordings cannot be searched by time
-    position: int  # counts frames from that keyframe
-
-    def read(self) -> Pixels:
-        for _, position, frame in _frames(self.video, {self.group}, None):
-            if position == self.position:
-                return _upright(frame)
-        raise _unplayable(self.video, "changed while it was being read")
-
-    def __str__(self) -> str:
-        return f"a frame of {self.video}"
-
-
-def varied_stills(video: VideoFile, count: int, region: Area | None = None) -> list[Still]:
-    """At most `count` frames that differ the most within the region. None is taken twice."""
-    with _open_recording(video) as stream:
-        groups = [group for group, packet in _grouped_packets(stream) if packet.size]
-    group_count = groups[-1] + 1 if groups else 0
-    step = max(len(groups) // _CANDIDATES, 1)
-    if group_count >= _CANDIDATES // 2:  # keyframes alone are enough, and they are quick to decode
-        frames = _frames(video, set(np.linspace(0, group_count - 1, _CANDIDATES, dtype=int).tolist()), 1)
-    else:
-        frames = (found for found in _frames(video, range(group_count), None) if found[1] % step == 0)
-    candidates: dict[bytes, tuple[Still, Array]] = {}
-    for group, position, frame in frames:
-        small = _upright(frame).crop(region, _CANDIDATE_SIZE)
-        candidates.setdefault(small.tobytes(), (Still(video, group, position), small))
-    if not candidates:
-        raise _unplayable(video, "holds no frames")
-    # The black of a fade is as different as a frame can be, and shows nothing.
-    showing = [(still, small) for still, small in candidates.values() if not is_blank(small)]
-    stills, smalls = zip(*showing or candidates.values(), strict=True)
-    return [stills[index] for index in most_varied_indices(smalls, count)]
-
-
-def _frames(
-    video: VideoFile, groups: Container[int], most_packets: int | None
-) -> Iterator[tuple[int, int, av.VideoFrame]]:
-    """The group, position and frame. Each group is decoded alone, so it gives the same frames every time."""
-    with _open_recording(video) as stream:
-        for group, packets in itertools.groupby(_grouped_packets(stream), key=lambda pair: pair[0]):
-            if group in groups:
-                own = itertools.islice((packet for _, packet in packets if packet.size), most_packets)
-                frames = (frame for packet in itertools.chain(own, [None]) for frame in _decoded(stream, packet))
-                yield from ((group, position, frame) for position, frame in enumerate(frames))
-                stream.codec_context.flush_buffers()
-
-
-def _grouped_packets(stream: av.VideoStream) -> Iterator[tuple[int, av.Packet]]:
-    group = -1
-    for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
-        group += packet.is_keyframe or group < 0
-        yield group, packet
