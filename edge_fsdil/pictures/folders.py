@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, NamedTuple
 
-from PIL import ImageOps
+from PIL import Image
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_FOLDER_DEPTH
@@ -176,7 +176,7 @@ def _no_class_folders(path: Path) -> EdgeFsdilError:
 
 
 def _mirrored(picture: Picture) -> Pixels:
-    return ImagePixels(ImageOps.mirror(to_pixels(picture).image()))
+    return ImagePixels(to_pixels(picture).image().transpose(Image.Transpose.FLIP_LEFT_RIGHT))
 
 
 def _unwrapped(folder: Folder, is_archive: bool) -> Folder:
