@@ -21,15 +21,14 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_class_names, name_key, refuse_reserved
 from edge_fsdil.core.paths import StrPath
 from edge_fsdil.engines.encoder import Runtime
-from edge_fsdil.learning import label_set
-from edge_fsdil.learning.advice import Flags, advice_for
-from edge_fsdil.learning.correction import without_correction
+from edge_fsdil.learning import edits
+from edge_fsdil.learning.edits import without_correction
 from edge_fsdil.learning.merging import checked_merge
 from edge_fsdil.learning.regions import tighter_region
-from edge_fsdil.learning.report import Score
+from edge_fsdil.learning.report import Flags, Score, advice_for
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.crops import Color, Crop, Picture
-from edge_fsdil.pictures.examples import read_examples
+from edge_fsdil.pictures.folders import read_examples
 from edge_fsdil.pictures.region import parse_area
 from edge_fsdil.site.config import Setup, View, choose_name
 from edge_fsdil.site.flags import flags_of
@@ -138,7 +137,7 @@ class Classifier(AbstractContextManager["Classifier"]):
         with site.following_classes(path):
             region = transfer.load_version(Home(path), Path(file)).region
         loaded = cls(site, classifier=name)
-        if is_new and region and site.setup().is_lone and not loaded.framing.region:  # HANDOVER is_flat
+        if is_new and region and site.setup().is_flat and not loaded.framing.region:
             loaded.set_region(region)
         elif stale := loaded.status().stale_domains:
             log.warning("This version learned %s through another region than is watched here.", ", ".join(stale))
@@ -187,9 +186,6 @@ class Classifier(AbstractContextManager["Classifier"]):
         version, sight = self.store.version(), self._sight()
         crops = (framing or sight.framing).crops(pictures, version.cut, color)
         return answers(version, self.store.encoder(version), ((crop, sight.demands) for crop in crops))
-
-    def answers(self, pictures: Any, framing: Framing) -> list[tuple[Crop, Answer]]:  # HANDOVER: answer
-        return [(each.crop, each) for each in self.answer(pictures, framing)]
 
     def explain(self, picture: Picture | Crop, color: Color = "rgb") -> Explanation:
         """The answer, with maps of where the picture is unusual and of what spoke for its class."""
@@ -294,13 +290,13 @@ class Classifier(AbstractContextManager["Classifier"]):
 
     def remove_class(self, name: str) -> Status:
         with self.site.following_classes(self.home):
-            self.store.written_home().update(lambda active: label_set.without_class(active, name))
+            self.store.written_home().update(lambda active: edits.without_class(active, name))
         return self.status()
 
     def rename_class(self, old: str, new: str) -> Status:
         refuse_reserved(new)
         with self.site.following_classes(self.home):
-            self.store.written_home().update(lambda active: label_set.renamed(active, old, new))
+            self.store.written_home().update(lambda active: edits.renamed(active, old, new))
         return self.status()
 
     def set_region(self, region: AreaLike | None) -> Status:

@@ -11,7 +11,7 @@ from paho.mqtt.enums import MQTTProtocolVersion
 
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.learning.label_set import child_of
+from edge_fsdil.learning.edits import child_of
 from edge_fsdil.outputs.broker import OneShotClient, topic_level
 from edge_fsdil.outputs.fleet import PART_BYTES, Part, publish
 from edge_fsdil.site.config import Config

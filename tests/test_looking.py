@@ -58,12 +58,15 @@ def pause(served, view, paused=True):
 def test_look_now_skips_the_pace_and_the_hold_and_reports_an_unchanged_state(start, camera, quick_home, tmp_path):
     served = start(write_site(tmp_path / "site", camera.url, quick_home, {"fps": 0.001}), hold=1000)
     wait_for(lambda: states(served) == ["red", "green"])
+    rows = []
+    served.service.table.on_row.append(rows.append)
     camera.scene = "blue", "red"
     assert served.post("look?view=LEFT")["state"] == "blue" and states(served) == ["blue", "green"]
     with ThreadPoolExecutor(6) as pool:
         assert {state["state"] for state in pool.map(served.post, ["look?view=left"] * 6)} == {"blue"}
-    news = [entry["state"] for entry in served.get("timeline?view=left")]
-    assert news[:3] == ["red", "blue", "blue"] and len(news) <= 8
+    with served.service.table.lock:
+        news = [row.state.state for row in rows if row.is_news and row.state.view == "left"]
+    assert news[:2] == ["blue", "blue"] and len(news) <= 7
     assert served.http.post("/api/look?view=gate").status_code == 404
 
 

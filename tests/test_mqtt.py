@@ -12,7 +12,7 @@ import pytest
 
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.learning.label_set import renamed
+from edge_fsdil.learning.edits import renamed
 from edge_fsdil.outputs import mqtt_state
 from edge_fsdil.outputs.broker import topic_level
 from edge_fsdil.versions.store import Home

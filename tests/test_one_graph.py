@@ -9,9 +9,10 @@ import pytest
 from PIL import Image
 
 from edge_fsdil import Classifier
-from edge_fsdil.classifier.classifier import EngineSettings, answer
+from edge_fsdil.classifier.answering import Demands, answers
+from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.engines.encoder import reference_encoder, shared_encoder
-from edge_fsdil.pictures.crops import prepare
+from edge_fsdil.pictures.crops import Crop, prepare
 from pictures import CLASSES, odd_picture, picture, shots
 from test_tensorrt import gpu  # noqa: F401
 
@@ -55,7 +56,7 @@ def test_an_engine_answers_as_numpy_does_whatever_it_held_before(home, request, 
     for at in random.integers(len(versions), size=60):
         some = random.integers(len(IMAGES), size=random.choice([1, 1, 3, 19]))
         thresholds = random.choice([0.4, 1.0, 50.0], len(some)).tolist()
-        found = answer(versions[at], encoder, IMAGES[some], thresholds)
+        found = answers(versions[at], encoder, zip(map(Crop, IMAGES[some]), map(Demands, thresholds), strict=True))
         for each, index, threshold in zip(found, some, thresholds, strict=True):
             expected = versions[at].head.judge(*(part[[index]] for part in seen[at]), threshold)
             assert each.prediction.reason == expected.reasons[0]

@@ -27,7 +27,9 @@ def noisy(pixels, seed):
 @pytest.fixture(autouse=True)
 def short_moments(monkeypatch):
     monkeypatch.setattr(lesson_shots, "_MOMENT_SECONDS", 0.8)
-    monkeypatch.setattr("edge_fsdil.learning.answers._SUSPECT_ODDS", 1.5)  # the random tower is less sure than CLIP
+    monkeypatch.setattr(
+        "edge_fsdil.learning.next_version._SUSPECT_ODDS", 1.5
+    )  # the random tower is less sure than CLIP
 
 
 def capture(owner, served, camera, label, *scene):

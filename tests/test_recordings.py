@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.pictures.labels import read_labels, read_spans
+from edge_fsdil.pictures.labels import read_labels, read_stretches
 from edge_fsdil.watching.states import UNKNOWN, Debouncer, State
 from pictures import odd_picture, picture
 from sites import record, two_bays, write_site
@@ -66,7 +66,7 @@ def test_a_table_names_its_views_and_each_mistake_by_its_line(home, tmp_path, ru
 
 def test_an_unclosed_quote_swallows_no_row(tmp_path):
     for read, text in (
-        (read_spans, 'start,end,label,note\n0,1,a,\n1,2,b,"wet\n2,3,a,'),
+        (read_stretches, 'start,end,label,note\n0,1,a,\n1,2,b,"wet\n2,3,a,'),
         (read_labels, 'frame,view,label\n1,v,a\n2,v,"b\n3,v,a\n'),
     ):
         (table := tmp_path / "table.csv").write_text(text)

@@ -12,12 +12,12 @@ from PIL import Image
 from scipy import stats
 
 from edge_fsdil import Classifier, EdgeFsdilError, Score, Site
+from edge_fsdil.cameras.scene import Position
 from edge_fsdil.cli import score as command
-from edge_fsdil.learning.report import Answered, Cost
+from edge_fsdil.learning.report import ScoredPicture, ThresholdEffect
 from edge_fsdil.measure.plots import plot_score
 from edge_fsdil.pictures.frame import MOVED, Frame
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.watching.position import Position
 from hubs import Frigate
 from pictures import contents, picture, shots, write_folder
 from scenery import write_yard, yard
@@ -25,7 +25,7 @@ from sites import two_bays, write_site
 
 
 def row(label, answer, confidence=0.9, **more):
-    return Answered(f"{label}.png", label, answer, {answer or more.get("withheld") or "cat": confidence}, **more)
+    return ScoredPicture(f"{label}.png", label, answer, {answer or more.get("withheld") or "cat": confidence}, **more)
 
 
 def sheet(data):
@@ -58,11 +58,11 @@ def test_counts_with_unknown_apart_a_foreign_label_and_an_empty_class():
         ("cat", None),
     ]
     assert found.thresholds["cat"][2:] == [
-        Cost(0.7, 0, 0),
-        Cost(0.8, 1, 0),
-        Cost(0.86, 2, 0),
-        Cost(0.9, 2, 0),
-        Cost(0.95, 2, 6),
+        ThresholdEffect(0.7, 0, 0),
+        ThresholdEffect(0.8, 1, 0),
+        ThresholdEffect(0.86, 2, 0),
+        ThresholdEffect(0.9, 2, 0),
+        ThresholdEffect(0.95, 2, 6),
     ]
     json.dumps(asdict(found), allow_nan=False)
     with pytest.raises(EdgeFsdilError, match="no pictures"):
@@ -167,7 +167,7 @@ def test_a_moved_camera_is_scored_as_it_would_be_watched_and_nothing_is_stored(h
     (table := tmp_path / "labels.csv").write_text("frame,view,label\n0,sign,red\n1,sign,green\n2,sign,red\n")
     lenient, before = Site(site, unknown_threshold=1e9), contents(site)
     assert Site(site).score(frames, table)["signs"].per_class["green"] == 0 and contents(site) == before
-    Position(SiteFolder(site, {}).setup(), "yard").steady(Frame.of(yard(), 0, 0))
+    Position(SiteFolder(site, {}).setup().scene("yard"), "yard").steady(Frame.of(yard(), 0, 0))
     found = lenient.score(frames, table)["signs"]
     assert (found.right, found.reasons) == (2, {MOVED: 1})
     gate, moved = lenient.classifier(), yard("green", x=8)

@@ -7,7 +7,7 @@ from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.classifier.transfer import without_lone_shots
 from edge_fsdil.core.arrays import normalize
 from edge_fsdil.pictures.crops import prepare
-from edge_fsdil.versions.coherence import is_coherent
+from edge_fsdil.versions.file import is_coherent
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots
 

@@ -15,7 +15,7 @@ from edge_fsdil.outputs import metrics
 from edge_fsdil.outputs.totals import Step
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.states import State, StateTable
-from edge_fsdil.web import totals as routes
+from edge_fsdil.web import history as routes
 from recorded import BERLIN, HOUR, at, history
 from sites import write_site
 

@@ -4,10 +4,11 @@ from contextlib import closing
 import pytest
 
 from camera import wait_for
-from edge_fsdil import Classifier, EdgeFsdilError, Prediction
+from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.classifier.answering import BELOW_LEAST, Demands
 from edge_fsdil.outputs import mqtt_state
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.watching.states import BELOW_LEAST, Debouncer, State, confident
+from edge_fsdil.watching.states import Debouncer, State
 from services import Mosquitto, Receiver, Running
 from sites import write_site
 from staged import Listener
@@ -23,15 +24,10 @@ def broker(tmp_path, monkeypatch):
 
 def test_a_least_confidence_is_for_its_class_unless_that_is_missing(tmp_path):
     site = SiteFolder(write_staged_site(tmp_path / "site", {"flap": "cats"}), {})
-    found = Prediction("clear", "clear", 0.8, 1, {"clear": 0.8, "prey": 0.2}, None, None)
-    for least, label in (
-        ({"Clear": 0.8}, "clear"),
-        ({"Clear": 0.9}, None),
-        ({"prey": 1}, "clear"),
-        ({"claer": 1}, None),
-    ):
+    for least, expected in (({"Clear": 0.9}, 0.9), ({"prey": 1}, 0), ({"claer": 1}, 1)):
         site.change_view("flap", None, {"least_confidence": least})
-        assert confident(found, site.setup().view(None)).label == label
+        demands = Demands(least_confidence=site.setup().view(None).least_confidence)
+        assert demands.least_confidences(["clear", "prey"])["clear"] == expected
     for wrong in ({"least_confidence": {"prey": 90}}, {"device_class": "door"}, {"look": "never"}):
         with pytest.raises(EdgeFsdilError, match=next(iter(wrong))):
             site.change_view("flap", None, wrong)

@@ -33,7 +33,7 @@ import backbones  # noqa: E402
 from camera import Lines, MjpegCamera, color_of, free_port, open_camera, trouble_of, wait_for  # noqa: E402
 from edge_fsdil import Classifier  # noqa: E402
 from edge_fsdil.cameras import address  # noqa: E402
-from edge_fsdil.learning.label_set import renamed  # noqa: E402
+from edge_fsdil.learning.edits import renamed  # noqa: E402
 from edge_fsdil.pictures.frame import Frame  # noqa: E402
 from edge_fsdil.versions.store import Home  # noqa: E402
 from hubs import Supervisor, jpeg  # noqa: E402

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any  # HANDOVER
 
 from edge_fsdil.cameras import devices
 from edge_fsdil.cameras.address import OPEN_SECONDS, CameraSettings, LoginError
@@ -27,9 +26,6 @@ _USUAL_FPS = {"homeassistant": 2.0, "frigate": 2.0}  # each picture costs such a
 _FROZEN_SECONDS, _FROZEN_PERIODS = 60.0, 3  # the same file for this long, and for this many of the camera's own periods
 
 
-FrameSource = Any  # HANDOVER: edge_fsdil.cameras.lending.FrameSource
-
-
 class Camera:
     """Never blocks or fails when it is made. It calls `on_news` from its threads for a frame, a loss or the end."""
 
@@ -46,7 +42,6 @@ class Camera:
         self.fps: float | None = None  # the camera's own rate, however few frames are looked at
         self._on_news, self._steady = on_news, steady
         self.schedule = FrameSchedule(settings.fps or _USUAL_FPS.get(self.address.scheme))
-        self.pace = self.schedule  # HANDOVER
         self._changed = threading.Condition()
         self._count = 0
         self._checksum, self._renewed, self._period = -1, math.inf, 0.0  # of the last file that differed

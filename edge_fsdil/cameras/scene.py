@@ -346,6 +346,3 @@ def _tell_classes_apart(shifts: Array, labels: Array) -> bool:
     spread, classes = shifts.var(axis=0).sum(), np.unique(labels)
     within = sum(shifts[labels == each].var(axis=0).sum() * (labels == each).mean() for each in classes)
     return len(classes) < 2 or bool(spread > SMALLEST_SHIFT**2 and within < spread / 5)
-
-
-StoredScene = Scene  # HANDOVER

@@ -13,14 +13,12 @@ import msgspec
 import numpy as np
 
 from edge_fsdil.classifier.answering import Demands, answers
-from edge_fsdil.classifier.answering import Prediction as Prediction  # HANDOVER
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import stamp_of
 from edge_fsdil.core.names import clean_name, name_key, refuse_reserved
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
 from edge_fsdil.engines.table import beyond_int8
-from edge_fsdil.learning.correction import corrected
-from edge_fsdil.learning.label_set import child_of, with_classes
+from edge_fsdil.learning.edits import child_of, corrected, with_classes
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import Home, UnreadableError
@@ -89,10 +87,6 @@ class VersionInfo:
     pinned: bool = False
     all_shots: int = 0  # that it holds, with those of the versions that it builds on
     all_corrections: int = 0
-
-
-def answer(version: Version, encoder: Encoder, images: Any, thresholds: Any) -> list[Any]:  # HANDOVER: answers
-    return list(answers(version, encoder, zip(map(Crop, images), map(Demands, thresholds), strict=True)))
 
 
 def taken_away(before: Version, after: Version) -> list[str]:

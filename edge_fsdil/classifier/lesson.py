@@ -20,14 +20,20 @@ from edge_fsdil.core.names import clean_name
 from edge_fsdil.engines.encoder import Runtime
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.head.head import Judged
-from edge_fsdil.learning import label_set
-from edge_fsdil.learning.advice import Flags, advice_for
-from edge_fsdil.learning.answers import answers_and_suspects, checked_answers
-from edge_fsdil.learning.correction import carried_corrections
+from edge_fsdil.learning.edits import carried_corrections, child_of, with_classes
 from edge_fsdil.learning.guard import NOT_FINITE
-from edge_fsdil.learning.next_version import Learned, are_right, has_prompts_to_try, judged_pictures, learn, percent
+from edge_fsdil.learning.next_version import (
+    Learned,
+    answers_and_suspects,
+    are_right,
+    checked_answers,
+    has_prompts_to_try,
+    judged_pictures,
+    learn,
+    percent,
+)
 from edge_fsdil.learning.regions import tighter_region, with_found_region
-from edge_fsdil.learning.report import Advice, Answered, Score
+from edge_fsdil.learning.report import Advice, Flags, Score, ScoredPicture, advice_for
 from edge_fsdil.pictures.crops import Color
 from edge_fsdil.pictures.region import Region
 from edge_fsdil.prompts.methods import METHODS, method_for
@@ -80,8 +86,10 @@ class LearnResult:
     objections: list[str]  # why it was not activated, or what `force` overrode
     swapped: list[list[str]] = field(default_factory=list)  # the pairs of classes that the objections call swapped
     cautions: list[str] = field(default_factory=list)  # what to know about the version, though it is no objection
-    answers: list[Answered] = field(default_factory=list)  # to its own shots, each by heads that had not seen it
-    suspects: list[Answered] = field(default_factory=list)  # those of them whose label may be wrong, the clearest first
+    answers: list[ScoredPicture] = field(default_factory=list)  # to its own shots, each by heads that had not seen it
+    suspects: list[ScoredPicture] = field(
+        default_factory=list
+    )  # whose label may be wrong, the clearest first
     report: Score | None = None  # of the answers
     costs: dict[str, float] = field(default_factory=dict)  # points that each earlier domain loses, by its sums
     found_region: Region | None = None  # the part of the view's picture that it reads
@@ -126,7 +134,7 @@ class LessonRun:
         if unfinished and unfinished.first and unfinished.can_be_replaced() and not lesson.afresh:
             self._base, self.start = unfinished.first, replace(unfinished.start, classes=active.classes)
         elif lesson.new_class is not None:
-            self.start = label_set.with_classes(self.start, [lesson.new_class])
+            self.start = with_classes(self.start, [lesson.new_class])
         self._method = method_for(self.start, lesson.method).name
         self._shots = Shots(self.start, lesson.pictures, framing, lesson.color)
         held_out = {name: list(own) for name, own in lesson.held_out.items()}
@@ -172,13 +180,6 @@ class LessonRun:
         may_gain = score and score.mistakes and self._settings.find_region and not self._is_first_lesson()
         tighter = tighter_region(self.start, self._shots, self._store.bench(self.start, progress)) if may_gain else None
         return replace(result, advice=advice_for(version, result.domain, score, tighter, self._lesson.flags or Flags()))
-
-    def run(self, progress: Progress, on_first: Any, finish_elsewhere: Any = None) -> LearnResult:  # HANDOVER
-        if first := self.begin(progress, bool(on_first)):
-            if self.is_finished():
-                return self.advised(first, progress)
-            on_first(first)
-        return self.advised(finish_elsewhere(self) if finish_elsewhere else self.finish(progress), progress)
 
     def can_be_replaced(self) -> bool:
         """Whether nothing but corrections and renamings builds on it, so that a new run can take its place."""
@@ -327,7 +328,7 @@ def _activate_in_place_of(home: Home, base: Version, draft: Version) -> Version 
             return None
         stored = newest = home.store(draft)
         for before, after in pairwise([base, *edits]):
-            child = replace(label_set.child_of(newest, after.origin.action), origin=after.origin, classes=after.classes)
+            child = replace(child_of(newest, after.origin.action), origin=after.origin, classes=after.classes)
             newest = home.store(carried_corrections(child, before, after))
         home.point_at(newest)
     return stored

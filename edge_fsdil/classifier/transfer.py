@@ -13,11 +13,11 @@ from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.limits import MAX_BACKBONE_BYTES, MAX_VERSION_BYTES
 from edge_fsdil.core.names import clean_class_names, distinct_names, name_key, quoted
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, backbones_path
-from edge_fsdil.head.sums import FEWEST_SHARED, without_lone_means
+from edge_fsdil.head.sums import FEWEST_SHARED, shareable
 from edge_fsdil.learning.merging import merged
 from edge_fsdil.model.weights import read_weights, store_backbone, weights_hash, weights_path
 from edge_fsdil.versions import file as version_file
-from edge_fsdil.versions.coherence import is_coherent
+from edge_fsdil.versions.file import is_coherent
 from edge_fsdil.versions.store import POINTER_FILE, STEP_DOWN_FILE, VERSIONS_FOLDER, Home
 from edge_fsdil.versions.version import Origin, Version
 
@@ -43,7 +43,7 @@ class Merged:
 
 def without_lone_shots(version: Version) -> Version:
     """What an export or a fleet may have: no correction, and no mean of one or two shots."""
-    shared = replace(version.with_lessons(without_lone_means(version.lessons)), corrections=())
+    shared = replace(version.with_lessons(shareable(version.lessons)), corrections=())
     whole = {lesson.ids: lesson.pictures.sum() for lesson in shared.lessons}
     domains = [lesson.domain for lesson in version.lessons if whole.get(lesson.ids) != lesson.pictures.sum()]
     domains += [point.domain for point in version.corrections]

@@ -11,7 +11,7 @@ from edge_fsdil.cli.options import ClassName, View, Which
 from edge_fsdil.cli.terminal import emit, note, say, table
 from edge_fsdil.core.names import quoted
 from edge_fsdil.pictures.region import parse_area
-from edge_fsdil.site.config import LONE_NAME
+from edge_fsdil.site.config import DEFAULT_NAME
 
 _Box = Annotated[str, Argument(metavar="X,Y,W,H", help="Fractions of the frame, from its top left corner.")]
 _Share = Annotated[float, Argument(min=0, max=1, help="From 0, which is none, to 1.")]
@@ -26,8 +26,8 @@ def status(which: Which) -> None:
         return
     site = Site(which.folder)
     overview = site.status()
-    if list(overview.views) == [LONE_NAME]:  # its classifier's status tells all that there is
-        found = site.classifier(view=LONE_NAME).status()
+    if list(overview.views) == [DEFAULT_NAME]:  # its classifier's status tells all that there is
+        found = site.classifier(view=DEFAULT_NAME).status()
         which.report(asdict(found) | asdict(overview), *status_lines(found))
     elif overview.cameras:
         emit(overview) if which.as_json else _show_site(overview)

@@ -22,7 +22,7 @@ from edge_fsdil.core.names import clean_class_names, name_key, name_order, quote
 from edge_fsdil.core.paths import expanded
 from edge_fsdil.learning.guard import costs_in_words
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, SMALL_BACKBONE
-from edge_fsdil.pictures.examples import read_class, read_examples
+from edge_fsdil.pictures.folders import read_class, read_examples
 from edge_fsdil.pictures.labels import read_class_list
 from edge_fsdil.prompts.methods import method_for
 from edge_fsdil.site.config import choose_name
@@ -104,7 +104,7 @@ class Source(Running):
         setup = site.setup()
         name, home = site.choose_classifier(given, self.view)
         views = [view for view in setup.views.values() if view.home == home]
-        if self.camera is not None and not setup.is_lone:  # HANDOVER is_flat
+        if self.camera is not None and not setup.is_flat:
             views = [view for view in views if view.camera == choose_name(self.camera, setup.cameras, "camera")]
         if self.view is None and len(views) != 1 and Home(self.folder).path.resolve() == home:
             return site, name, None
@@ -171,7 +171,7 @@ def init(start: Start, running: Running, folder: From = None, camera: Camera = N
     if start.names is None and folder is None:
         raise BadParameter("Name the classes with --classes, --classes-file or --from.")
     site, name = running.find(camera=camera)
-    if camera is not None and not site.setup().is_lone:  # HANDOVER is_flat
+    if camera is not None and not site.setup().is_flat:
         raise BadParameter("This site names its cameras in site.toml, so leave --camera out.")
     classifier = start.create(site, list(read_examples(folder).learn) if folder else [], classifier=name)
     if camera is not None:
@@ -225,7 +225,7 @@ def _lessons_of_table(
 def _lesson_through_view(learning: LearningDomain, start: Start, lesson: Lesson) -> tuple[Classifier, Lesson, _ByClass]:
     """From a folder or the camera. Also returns the pictures to check with whose classes it is not taught."""
     site, name, view = learning.locate()
-    if site.setup().is_lone:  # HANDOVER is_flat
+    if site.setup().is_flat:
         at_most_one(camera=learning.camera, from_=learning.from_)
     folder, region = learning.from_, framing_of(site.setup(), site.homes()[name], view)[0].unturned_region
     found, split, untaught = read_examples(folder, region, are_mirrored=learning.mirrored) if folder else ({}, {}, {})
@@ -281,7 +281,7 @@ def _teach(source: Source, classifier: Classifier, lesson: Lesson, untaught: _By
         note(f"Teaching the classifier {classifier.name!r}.")
     try:
         with progress_bar() as progress:
-            result = classifier.prepare(lesson).run(progress, tell_first)
+            result = classifier.teach(lesson, progress, tell_first)
     finally:  # also after Ctrl-C in the second phase
         if source.camera is not None:
             remember_camera(classifier.site, is_chosen=True)

@@ -15,9 +15,9 @@ from edge_fsdil.classifier.explanation import PANEL_SIZE
 from edge_fsdil.cli.options import Csv, From, Labels, Running, View, at_most_one, has_recordings
 from edge_fsdil.cli.terminal import emit, note, progress_bar, say, show_advice, table, table_width
 from edge_fsdil.core.files import make_private_folder, write_atomically
-from edge_fsdil.learning.report import THRESHOLDS, Cost, Tally, worst
+from edge_fsdil.learning.report import THRESHOLDS, Tally, ThresholdEffect, worst
 from edge_fsdil.outputs.spreadsheet import as_csv
-from edge_fsdil.watching.scoring import score_table
+from edge_fsdil.site.scoring import score_table
 
 _MOST_ROWS, _MOST_MISTAKES, _MOST_CONFUSIONS = 50, 20, 3
 _MAP_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
@@ -112,7 +112,7 @@ def _show_tallies(kind: str, tallies: Mapping[str, Tally]) -> None:
         say(f"These are the worst {_MOST_ROWS} of {len(tallies)}; --json and --csv give all.")
 
 
-def _cost_cells(costs: list[Cost]) -> list[str | None]:
+def _cost_cells(costs: list[ThresholdEffect]) -> list[str | None]:
     """For each usual threshold, and for the least that avoids the most."""
     usual = [f"{cost.wrong_avoided}/{cost.right_lost}" for cost in costs if cost.least_confidence in THRESHOLDS]
     best = max(costs, key=lambda cost: cost.wrong_avoided)

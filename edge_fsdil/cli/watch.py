@@ -65,9 +65,7 @@ def infer(
     csv: Annotated[bool, Option("--csv", help="Print a video's states, with their times, as CSV.")] = False,
 ) -> None:
     """Classify files or live cameras, following each new version as it becomes active."""
-    is_address = watching.camera is not None and (
-        SiteFolder(watching.folder, {}, needs_view=True).setup().is_lone  # HANDOVER is_flat
-    )
+    is_address = watching.camera is not None and (SiteFolder(watching.folder, {}, needs_view=True).setup().is_flat)
     if paths and is_address:
         raise BadParameter("Give paths or --camera, not both.")
     at_most_one(csv=csv, json=watching.as_json)
@@ -217,7 +215,7 @@ def serve(
         return
     if phone and serving.host is None and is_loopback(site.setup().config.host):
         site = SiteFolder(serving.folder, serving.settings | {"host": "0.0.0.0"})
-    if not site.setup().is_lone:  # HANDOVER is_flat
+    if not site.setup().is_flat:
         _start_site(site, serving.camera)
     if phone and not site.setup().config.token:  # it is stored, so that a phone stays paired after a restart
         site.set_setting("token", secrets.token_urlsafe(18))

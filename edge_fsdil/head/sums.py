@@ -226,6 +226,3 @@ def _bundled_means(lessons: Lessons) -> dict[Sums, Array]:
                 for each, at in waiting.pop(class_id):
                     means[each][at] = common
     return means
-
-
-without_lone_means = shareable  # HANDOVER

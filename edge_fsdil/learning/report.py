@@ -286,7 +286,3 @@ def _ranked(steps: Iterable[Advice]) -> list[Advice]:
 
 def _points(share: float) -> float:
     return round(100 * float(share), 1)
-
-
-Answered = ScoredPicture  # HANDOVER
-Cost = ThresholdEffect  # HANDOVER

@@ -33,7 +33,7 @@ from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE, PAPERS_BAC
 from edge_fsdil.model.readout import HALF, blocks_of
 from edge_fsdil.pictures.crops import Picture, to_pixels
 from edge_fsdil.pictures.drawn import STATES, gate_picture
-from edge_fsdil.pictures.examples import read_examples
+from edge_fsdil.pictures.folders import read_examples
 from edge_fsdil.pictures.video import recording_frames
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.store import Home

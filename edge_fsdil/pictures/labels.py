@@ -153,7 +153,3 @@ def _read_text(path: Path, kind: str) -> str:
         raise EdgeFsdilError(
             f"Cannot read the {kind} {path}: {summarize(error)}.", "Check the path, and save it as UTF-8 text."
         ) from error
-
-
-Span = Stretch  # HANDOVER
-read_spans = read_stretches  # HANDOVER

@@ -19,6 +19,7 @@ import msgspec
 from msgspec import Meta
 
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, HomeAssistant
+from edge_fsdil.cameras.scene import Scene, landmarks_file
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_CAMERAS, MAX_VIEWS
 from edge_fsdil.core.names import clean_name, find_name, name_key, quoted
@@ -28,12 +29,10 @@ from edge_fsdil.pictures.frame import TORN, WAY_OUT, Frame
 from edge_fsdil.pictures.region import Area, parse_area, within
 from edge_fsdil.site import rules
 from edge_fsdil.site.rules import VIEW_RULES, Meter, Rate, Rotation, Seconds, Text, Threshold, Timeout, ViewRules
-from edge_fsdil.site.stored_scene import StoredScene, landmarks_file
 from edge_fsdil.site.toml_text import SINGLE_TABLE, TABLES
 from edge_fsdil.versions.store import Home
 
 DEFAULT_NAME = "default"  # of a flat file's camera and view, and of the classifier in the site's own folder
-LONE_NAME = DEFAULT_NAME  # HANDOVER
 # A flat file's settings, and the table and key that each stands for.
 FLAT_KEYS = {
     "camera": ("cameras", "source"),
@@ -176,9 +175,6 @@ class Setup:
         """By classifier."""
         return {view.classifier: view.home for view in self.views.values()}
 
-    is_lone = property(lambda self: self.is_flat)  # HANDOVER
-    longest_reuse = property(lambda self: self.config.skip_unchanged)  # HANDOVER
-
     def views_of(self, camera: str) -> list[View]:
         return [view for view in self.views.values() if view.camera == camera]
 
@@ -186,9 +182,9 @@ class Setup:
         """Of its classifier."""
         return sum(each.home == view.home for each in self.views.values()) == 1
 
-    def scene(self, camera: str) -> StoredScene:
+    def scene(self, camera: str) -> Scene:
         regions = [view.region for view in self.views_of(camera) if view.region]
-        return StoredScene(landmarks_file(self.file.parent, camera), self.cameras[camera], regions)
+        return Scene(landmarks_file(self.file.parent, camera), self.cameras[camera], regions)
 
     def view(self, name: str | None) -> View:
         return self.views[choose_name(name, self.views, "view")]
@@ -245,7 +241,7 @@ def parse_setup(stored: dict[str, Any], file: Path, flags: dict[str, Any], needs
         with _blaming("camera", name, file):
             own = _converted(written, rules.CameraTable)
             cameras[name] = _camera_settings(own, config, file.parent, home_assistant)
-    moved = {name: StoredScene(landmarks_file(file.parent, name), own).moved_regions for name, own in cameras.items()}
+    moved = {name: Scene(landmarks_file(file.parent, name), own).moved_regions for name, own in cameras.items()}
     classifiers = {file.parent.resolve(): DEFAULT_NAME}  # however a home's path is spelled, it is one classifier
     spellings: dict[str, Path] = {}
     for name, written in view_tables.items():

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from edge_fsdil.core.paths import home_path
-from edge_fsdil.learning.advice import Flags
+from edge_fsdil.learning.report import Flags
 from edge_fsdil.site.folder import SiteFolder
 
 

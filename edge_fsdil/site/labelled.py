@@ -10,15 +10,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from edge_fsdil.cameras.address import CameraSettings
-from edge_fsdil.cameras.frigate import PastFrame
+from edge_fsdil.cameras.hubs import PastFrame
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_name, name_key, quoted
 from edge_fsdil.pictures.crops import Crop, Cut
-from edge_fsdil.pictures.examples import FRAMES_PER_VIDEO
-from edge_fsdil.pictures.folders import require_pictures
-from edge_fsdil.pictures.frame import Frame
-from edge_fsdil.pictures.labels import Span, as_time, read_labels, read_spans
-from edge_fsdil.pictures.shift import Shift
+from edge_fsdil.pictures.folders import FRAMES_PER_VIDEO, require_pictures
+from edge_fsdil.pictures.frame import Frame, Shift
+from edge_fsdil.pictures.labels import Stretch, as_time, read_labels, read_stretches
 from edge_fsdil.pictures.video import frames_at, is_video
 from edge_fsdil.site.config import Setup, View, choose_name
 
@@ -161,8 +159,8 @@ def _frames(setup: Setup, table: Path, frames: Path | None, views: _Views) -> It
 
 def _stretches(table: Path, video: Path, views: _Views) -> Iterator[_Row]:
     """A class's frames are shared out among its stretches, and spread over the middle of each."""
-    by_view: dict[View, list[Span]] = {}
-    for span in read_spans(table):
+    by_view: dict[View, list[Stretch]] = {}
+    for span in read_stretches(table):
         by_view.setdefault(views.named(span.view, f"Line {span.line} of {table}"), []).append(span)
     for view, spans in by_view.items():
         counts, latest = Counter(name_key(span.label) for span in spans), spans[0]

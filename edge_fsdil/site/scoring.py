@@ -13,8 +13,7 @@ from edge_fsdil.classifier.answering import Demands, answers
 from edge_fsdil.classifier.classifier import ClassifierStore
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_order, quoted
-from edge_fsdil.learning.advice import advice_for
-from edge_fsdil.learning.report import Answered, Score
+from edge_fsdil.learning.report import Score, ScoredPicture, advice_for
 from edge_fsdil.pictures.crops import Color, Crop, Cut, Enclosed
 from edge_fsdil.site.config import Setup, View, choose_name
 from edge_fsdil.site.flags import flags_of
@@ -97,12 +96,12 @@ def _score(
 ) -> Score:
     """A few at a time, so that no more than those are in memory."""
 
-    def rows() -> Iterator[Answered]:
+    def rows() -> Iterator[ScoredPicture]:
         to_tell, to_ask = tee(pictures)
         given = answers(version, store.encoder(version), ((each.crop, each.demands) for each in to_ask))
         for done, (picture, answer) in enumerate(zip(to_tell, given, strict=True), 1):
             found, view = answer.prediction, picture.view
-            yield Answered(
+            yield ScoredPicture(
                 name=picture.name,
                 label=picture.label,
                 answer=found.label,

@@ -6,7 +6,7 @@ from typing import Any
 
 from edge_fsdil.classifier.classifier import ClassifierStore
 from edge_fsdil.pictures.region import Area
-from edge_fsdil.site.config import LONE_NAME, Setup, View
+from edge_fsdil.site.config import DEFAULT_NAME, Setup, View
 from edge_fsdil.site.rules import VIEW_RULES
 from edge_fsdil.workbench.framing import Framing
 
@@ -70,8 +70,8 @@ def status_of(store: ClassifierStore, setup: Setup, framing: Framing, view: View
     version, home = store.version(), store.home
     named = home.pointer().version if home.exists() else None
     is_damaged = named not in (None, version.number) and store.describe(named or 0).damaged
-    is_assumed = setup.is_lone and setup.config.camera is None  # HANDOVER is_flat
-    has_camera = view and not (is_assumed and view.camera == LONE_NAME)
+    is_assumed = setup.is_flat and setup.config.camera is None
+    has_camera = view and not (is_assumed and view.camera == DEFAULT_NAME)
     return Status(
         version=version.number,
         classes=list(version.class_names),

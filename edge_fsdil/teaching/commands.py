@@ -10,16 +10,15 @@ from PIL import Image
 
 from edge_fsdil.api import Classifier
 from edge_fsdil.cameras.camera import Camera
+from edge_fsdil.cameras.scene import Position
 from edge_fsdil.classifier.classifier import ConflictError, Correction
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.frame import Frame, Shift
 from edge_fsdil.pictures.region import Area, corners_of, parse_area, written_area
-from edge_fsdil.pictures.shift import Shift
 from edge_fsdil.site.config import View
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.teaching.held import ROOM
 from edge_fsdil.watching.frame_loop import FrameLoop
-from edge_fsdil.watching.position import Position
 from edge_fsdil.watching.states import Edit, Row
 
 _ANSWER_SECONDS = 60.0  # from the frame on
@@ -79,7 +78,7 @@ class ViewCommands:
             paused = accept(position, self._site, camera, move_regions)
             self._table.follow()  # before any frame comes unshifted
         if opened := self._loop.cameras.get(camera):
-            opened.pace.restart()
+            opened.schedule.restart()
         return paused
 
     def _view(self, name: str) -> View:
@@ -138,8 +137,7 @@ def accept(position: Position, site: SiteFolder, camera: str, move_regions: bool
         scene.accepted = scene.last = shift
         scene.save()
         return []
-    must_be_upright = not site.has_site_file  # a config.toml holds only a box
-    regions = {view.name: _moved(view.region, shift, must_be_upright) for view in views if view.region}
+    regions = {view.name: _moved(view.region, shift) for view in views if view.region}
     scene.moved_regions |= {
         parse_area(new): first for view in views if (new := regions[view.name]) and (first := view.taught_region)
     }
@@ -147,16 +145,12 @@ def accept(position: Position, site: SiteFolder, camera: str, move_regions: bool
     site.move_regions(regions)
     scene.forget()
     position.restart()
-    position.watch(site.setup(), camera, may_begin=True)
+    position.watch(site.setup().scene(camera), camera, has_views=bool(setup.views_of(camera)), may_begin=True)
     return [name for name, region in regions.items() if not region]
 
 
-def _moved(region: Area, shift: Shift, must_be_upright: bool) -> list[Any] | None:
-    corners = shift.moved(np.array(corners_of(region)))
-    if must_be_upright:
-        (left, top), (right, bottom) = corners.min(axis=0), corners.max(axis=0)
-        corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
-    return written_area(corners, 4) if shift.shows(region) else None
+def _moved(region: Area, shift: Shift) -> list[Any] | None:
+    return written_area(shift.moved(np.array(corners_of(region))), 4) if shift.shows(region) else None
 
 
 def fresh_frame(camera: Camera) -> Frame:
@@ -164,7 +158,7 @@ def fresh_frame(camera: Camera) -> Frame:
     try:
         return camera.fresh_frame()
     finally:
-        camera.pace.hurry(0)
+        camera.schedule.hurry(0)
 
 
 def as_jpeg(image: Image.Image, size: int) -> bytes:

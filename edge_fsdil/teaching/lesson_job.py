@@ -201,7 +201,14 @@ class LessonJob:
             self._take_in(result)
 
         with learning_running(), _reporting(self._take_in):
-            result = run.run(self._advance, on_first, self._finish_in_child)
+            first = run.begin(self._advance)
+            if first and run.is_finished():
+                result = first
+            else:
+                if first:
+                    on_first(first)
+                result = self._finish_in_child(run)
+            result = run.advised(result, self._advance)
         on_first(result) if result.activated else self._take_in(result)
         self._last = taught if result.suspects or any(step.kind == "region" for step in result.advice) else None
         if not result.activated:

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from edge_fsdil.cameras.address import CameraAddress
-from edge_fsdil.cameras.camera import Camera, FrameSource
-from edge_fsdil.cameras.lending import BorrowedCamera
+from edge_fsdil.cameras.camera import Camera
+from edge_fsdil.cameras.lending import BorrowedCamera, FrameSource
+from edge_fsdil.cameras.scene import Position
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, most_varied_indices
-from edge_fsdil.site.config import LONE_NAME, read_toml
+from edge_fsdil.site.config import DEFAULT_NAME, read_toml
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.versions.store import Home
-from edge_fsdil.watching.position import Position
 
 _CANDIDATES_PER_SHOT = 4
 _LEAST_SECONDS, _PATIENCE_SECONDS = 1.0, 3.0  # the second counts from the last new picture
@@ -31,7 +31,7 @@ def open_camera(site: SiteFolder, name: str) -> FrameSource:
             log.info("Borrowing the camera %s from the running process.", borrowed.address)
             return borrowed
         borrowed.close()
-    own = Camera(settings, steady=Position(site.setup(), name).steady)
+    own = Camera(settings, steady=Position(site.setup().scene(name), name).steady)
     with ExitStack() as on_failure:
         on_failure.callback(own.close)
         own.wait_until_open()
@@ -45,9 +45,9 @@ def remember_camera(site: SiteFolder, is_chosen: bool) -> None:
     A recording never displaces a camera, and nothing moves a running process to another.
     """
     setup = site.setup()
-    if not (setup.is_lone and LONE_NAME in setup.cameras and Home(site.path).exists()):  # HANDOVER is_flat
+    if not (setup.is_flat and DEFAULT_NAME in setup.cameras and Home(site.path).exists()):
         return
-    address = setup.cameras[LONE_NAME].address
+    address = setup.cameras[DEFAULT_NAME].address
     is_live = address.kind != "file"
     with suppress(EdgeFsdilError):  # a read-only home still classifies
         is_first = "camera" not in read_toml(setup.file)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from edge_fsdil.cameras.camera import Camera
+from edge_fsdil.cameras.scene import Position
 from edge_fsdil.classifier.answering import Answer
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.config import Setup, View
 from edge_fsdil.versions.version import Version
 from edge_fsdil.watching.judges import Judge, Judges
-from edge_fsdil.watching.position import Position
 from edge_fsdil.watching.states import NOT_ASKED, PAUSED, Debouncer, Drift, Reading, StateTable
 
 FOLLOW_SECONDS = 0.25  # edits are noticed this often
@@ -125,9 +125,9 @@ class Feeds:
             feed = feeds[name] = self._feed_for(setup, name, spare)
             views = setup.views_of(name)
             feed.track(views, known)
-            feed.camera.pace.set_idle(self.is_served and bool(views) and all(map(self.rests, views)))
+            feed.camera.schedule.set_idle(self.is_served and bool(views) and all(map(self.rests, views)))
             if any(view.name in resting and not self.rests(view) for view in views):
-                feed.camera.pace.restart()  # however low its `fps`, a view that resumes has a state at once
+                feed.camera.schedule.restart()  # however low its `fps`, a view that resumes has a state at once
         self._release(spare)
         self._setup, self.by_camera = setup, feeds
         lost = (track for feed in feeds.values() if feed.is_reported_lost for track in feed.tracks)
@@ -154,9 +154,10 @@ class Feeds:
     def _feed_for(self, setup: Setup, name: str, spare: list[CameraFeed]) -> CameraFeed:
         """A new one, unless one with the same settings can be taken out of `spare`."""
         kept = next((feed for feed in spare if feed.camera.settings == setup.cameras[name]), None)
-        position = kept.position if kept else Position(setup, name)
-        versions = (self._versions.get(view.classifier) for view in setup.views_of(name))
-        position.watch(setup, name, may_begin=any(version and version.lessons for version in versions))
+        position = kept.position if kept else Position(setup.scene(name), name)
+        versions = [self._versions.get(view.classifier) for view in setup.views_of(name)]
+        is_taught = any(version and version.lessons for version in versions)
+        position.watch(setup.scene(name), name, has_views=bool(versions), may_begin=is_taught)
         if kept:
             spare.remove(kept)
         return kept or CameraFeed(Camera(setup.cameras[name], self._on_news, position.steady), position)

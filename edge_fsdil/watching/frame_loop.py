@@ -19,6 +19,7 @@ import numpy as np
 
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.lending import Lender
+from edge_fsdil.cameras.scene import Position
 from edge_fsdil.classifier.answering import Demands, answers
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -33,7 +34,6 @@ from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.capture import remember_camera
 from edge_fsdil.watching.feeds import FOLLOW_SECONDS, Arrival, CameraFeed, Feed, Feeds, Look, Track
 from edge_fsdil.watching.judges import Judge, Judges
-from edge_fsdil.watching.position import Position
 from edge_fsdil.watching.priority import EngineShare, inference_running
 from edge_fsdil.watching.states import PAUSED, Debouncer, Reading, State, StateTable
 
@@ -128,8 +128,8 @@ class FrameLoop:
                 frame, longest_reuse = scene.steady(frame), 0.0
             else:
                 if is_first:
-                    position = Position(setup, name, is_live=False)
-                frame, longest_reuse = position.steady(frame), setup.longest_reuse
+                    position = Position(setup.scene(name), name, is_live=False)
+                frame, longest_reuse = position.steady(frame), setup.config.skip_unchanged
             arrival = Arrival(frame, str(file), frame.offset or 0, time.monotonic() - seconds, longest_reuse)
             readings = self._share_out(feed, arrival, feed.tracks)
             while feed.waiting:
@@ -186,7 +186,7 @@ class FrameLoop:
         feed.frame, feed.is_reported_lost = frame, False
         feed.frames_taken += is_new
         clock = now if frame.offset is None else frame.offset
-        arrival = Arrival(frame, str(camera.address), clock, now, self.table.setup.longest_reuse, camera.fps)
+        arrival = Arrival(frame, str(camera.address), clock, now, self.table.setup.config.skip_unchanged, camera.fps)
         readings = self._share_out(feed, arrival._replace(longest_reuse=0, is_asked=True), asked)
         others = [track for track in feed.tracks if is_new and track not in asked and not self._feeds.rests(track.view)]
         return readings + self._share_out(feed, arrival, others)

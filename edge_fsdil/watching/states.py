@@ -11,7 +11,7 @@ from itertools import islice, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from edge_fsdil.classifier.answering import BELOW_LEAST, Demands, Prediction
+from edge_fsdil.classifier.answering import Prediction
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.engines.encoder import Runtime
@@ -45,11 +45,6 @@ class State:
 UNKNOWN, UNAVAILABLE = State(None), State(None, available=False)
 PAUSED = State(None, available=False, reason="paused")
 NOT_ASKED = State(None, reason="not asked yet")
-
-
-def confident(found: Prediction, view: View) -> Prediction:  # HANDOVER: only test_view_rules.py; see test_answering.py
-    least = Demands(1, view.least_confidence).least_confidences(found.probabilities)[found.best]
-    return found if found.confidence >= least else replace(found, label=None, reason=BELOW_LEAST)
 
 
 class Debouncer:

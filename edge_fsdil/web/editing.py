@@ -11,10 +11,8 @@ from edge_fsdil.api import Status
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.devices import find_cameras
-from edge_fsdil.cameras.frigate import FrigateCamera
-from edge_fsdil.cameras.home_assistant import HomeAssistantCamera, home_assistant_for
+from edge_fsdil.cameras.hubs import FrigateCamera, HomeAssistantCamera, ListedCamera, home_assistant_for
 from edge_fsdil.cameras.pinning import accept_certificate
-from edge_fsdil.cameras.served import ListedCamera
 from edge_fsdil.core.limits import MAX_IMAGE_SIZE, MAX_VIEWS
 from edge_fsdil.core.names import find_name
 from edge_fsdil.pictures.frame import Frame

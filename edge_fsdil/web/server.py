@@ -19,7 +19,7 @@ from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.files import hide_secrets
 from edge_fsdil.core.release import release
-from edge_fsdil.pictures.decoding import TooLargeError
+from edge_fsdil.pictures.crops import TooLargeError
 from edge_fsdil.site.config import Config, UnknownNameError
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.web import certificate, editing, history, pairing, readings, teaching, watching

@@ -14,7 +14,7 @@ from edge_fsdil.api import Classifier
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.outputs.subscribers import Subscribers
-from edge_fsdil.pictures.decoding import decode
+from edge_fsdil.pictures.crops import decode
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import SiteFolder
@@ -85,7 +85,7 @@ class Service:
         if camera is None or (frame := camera.latest) is None:
             cause = camera and camera.trouble and camera.trouble.cause
             raise RefusedError(503, cause or "The camera is unavailable.", "It is being reconnected.")
-        is_old = camera.pace.is_idle and time.time() - frame.time > _IDLE_FRAME_SECONDS
+        is_old = camera.schedule.is_idle and time.time() - frame.time > _IDLE_FRAME_SECONDS
         return camera, fresh_frame(camera) if is_old else frame
 
     async def with_upload(self, request: Request, work: Callable[[Image.Image], Result]) -> Result:

@@ -13,7 +13,7 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from edge_fsdil.api import Status
-from edge_fsdil.cameras.frigate import PastFrame
+from edge_fsdil.cameras.hubs import PastFrame
 from edge_fsdil.classifier.classifier import ConflictError, Correction, CorrectionInfo, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation, has_map
 from edge_fsdil.classifier.lesson import Lesson
@@ -207,8 +207,8 @@ async def upload(service: Running, view: ChosenView, request: Request, whole_fra
 
     def add(image: Image.Image) -> bool:
         classifier = service.classifier(None, view.name)
-        ((crop, found),) = classifier.answers([image], classifier.framing if whole_frame else Framing())
-        crop = crop._replace(region=view.taught_region)
+        (found,) = classifier.answer([image], classifier.framing if whole_frame else Framing())
+        crop = found.crop._replace(region=view.taught_region)
         return service.held.add_moment("uploaded", view, found.signature, time.time(), crop)
 
     return {"kept": await service.with_upload(request, add)}

@@ -14,7 +14,7 @@ from fastapi.responses import StreamingResponse
 from edge_fsdil.api import framing_of
 from edge_fsdil.cameras.address import CameraSettings
 from edge_fsdil.cameras.pinning import changed_certificates
-from edge_fsdil.classifier.classifier import Prediction
+from edge_fsdil.classifier.answering import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.pictures.region import within
 from edge_fsdil.site.config import Setup, View

@@ -19,7 +19,7 @@ _LEAST_FREE_BYTES = 1 << 28
 
 
 def site_checks(site: SiteFolder) -> Checks:
-    if site.setup().is_lone and not site.has_site_file:
+    if site.setup().is_flat and not site.has_site_file:
         return {"home": partial(_home, Home(site.path))}
     homes = {f"classifier {name}": partial(_home, Home(path)) for name, path in site.homes().items()}
     return {"site": partial(_site, site.path, site.setup()), **homes}

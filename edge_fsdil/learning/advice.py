@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.learning.report
-from edge_fsdil.learning.report import *  # noqa: F403

@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.learning.edits
-from edge_fsdil.learning.edits import *  # noqa: F403

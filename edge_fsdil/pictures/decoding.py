@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.pictures.crops
-from edge_fsdil.pictures.crops import *  # noqa: F403

@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.pictures.frame
-from edge_fsdil.pictures.frame import *  # noqa: F403

@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.cameras.scene
-from edge_fsdil.cameras.scene import *  # noqa: F403

@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.versions.file
-from edge_fsdil.versions.file import *  # noqa: F403

@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.web.history
-from edge_fsdil.web.history import *  # noqa: F403
