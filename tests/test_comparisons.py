@@ -13,10 +13,9 @@ from edge_fsdil.engines.encoder import reference_encoder
 from edge_fsdil.engines.interface import REFERENCE, Choice, Recipe
 from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.learning.next_version import learn
-from edge_fsdil.measure.comparisons import coda_prompt, s_prompt
-from edge_fsdil.measure.comparisons.comparison import Experiment
-from edge_fsdil.measure.comparisons.table import COMPARISONS
-from edge_fsdil.measure.comparisons.towers import FrozenTowers
+from edge_fsdil.measure.evaluate.published import k_means, overlap
+from edge_fsdil.measure.evaluate.table import COMPARISONS
+from edge_fsdil.measure.evaluate.towers import FrozenTowers
 from edge_fsdil.prompts.methods import METHODS
 from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import Shots
@@ -58,7 +57,7 @@ def images(lessons):
 def started(name, towers, **settings):
     torch.manual_seed(0)
     chosen = Settings().changed({"epochs": 2, "augment": False} | settings)
-    method = COMPARISONS[name](Experiment(lambda: towers, chosen, list(CLASSES), 2, 32, no_progress))
+    method = COMPARISONS[name](lambda: towers, chosen, list(CLASSES), 2, no_progress)
     method.start()
     return method
 
@@ -127,13 +126,13 @@ def test_only_cp_prompt_inherits_a_prompt_and_has_prefixes(towers, lessons):
             method.learn(lesson)
         day, night = method.experts
         assert torch.allclose(day.prompt, night.prompt, atol=1e-5) == inherits and len(night.prefixes) == prefixes
-        assert all(own.grad.any() for own in (night.prompt, night.classifier, *night.prefixes))
+        assert all(own.grad.any() for own in (night.prompt, *night.head.parameters, *night.prefixes))
 
 
 def test_k_means():
     points = torch.tensor([[0.0], [2], [100], [104]])
-    assert sorted(s_prompt.k_means(points, 2)[:, 0].tolist()) == [1, 102]
-    assert sorted(s_prompt.k_means(points[[0, 0, 1]], 5)[:, 0].tolist()) == [0, 0, 2]
+    assert sorted(k_means(points, 2)[:, 0].tolist()) == [1, 102]
+    assert sorted(k_means(points[[0, 0, 1]], 5)[:, 0].tolist()) == [0, 0, 2]
 
 
 def test_coda_prompt_sums_components_by_attended_cosines_and_freezes_the_old(towers, lessons, images):
@@ -148,7 +147,7 @@ def test_coda_prompt_sums_components_by_attended_cosines_and_freezes_the_old(tow
         own @ keys[1, m] / (own.norm() * keys[1, m].norm()) * prompts[1, m] for m, own in enumerate(attended)
     )
     assert torch.allclose(method.prefixes(query[None])[0, 1].flatten(), expected, atol=1e-6)
-    assert coda_prompt.overlap(torch.eye(3)[None]) == 0 and coda_prompt.overlap(torch.eye(2)[None, [0, 0]]) == 0.5
+    assert overlap(torch.eye(3)[None]) == 0 and overlap(torch.eye(2)[None, [0, 0]]) == 0.5
 
 
 def test_inflora_changes_nothing_within_the_space_of_earlier_inputs(towers, lessons, images):

@@ -11,8 +11,8 @@ import torch
 
 from edge_fsdil.core import release
 from edge_fsdil.engines import hardware
-from edge_fsdil.measure.checks import libraries
-from edge_fsdil.measure.doctor import examine, ok
+from edge_fsdil.measure.doctor import libraries
+from edge_fsdil.measure.doctor.findings import examine, ok
 
 SITE = """
 token = "secret-token"

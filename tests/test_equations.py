@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_fsdil.measure import protocol as metrics
-from edge_fsdil.prompts.optimizer import MovingAverage, average_shares, beta_shares, clipped, project
+from edge_fsdil.measure.evaluate import protocol as metrics
+from edge_fsdil.prompts.pgo_ben import average_shares, clipped, project
 from edge_fsdil.workbench.settings import Settings
 
 vectors = st.lists(st.floats(-100, 100, width=32), min_size=5, max_size=5).map(
@@ -56,18 +56,20 @@ def test_a_projected_gradient_never_fights_knowledge_and_never_grows(task, knowl
         assert projected @ knowledge >= -1e-9
 
 
-def averaged(values, shares):
-    average = MovingAverage({"θ": torch.tensor(values[0], dtype=torch.float64)}, shares)
-    for value in values[1:]:
-        average.add({"θ": torch.tensor(value, dtype=torch.float64)})
-    return average.values["θ"].item()
+def averaged(values, **settings):
+    """Equation 5. test_steps.py shows that training does the same."""
+    average, shares = values[0], average_shares(len(values) - 1, Settings(**settings))
+    for value, share in zip(values[1:], shares, strict=True):
+        average += share * (value - average)
+    return average
 
 
 def test_beta_average():
     # T = 2 gives x = 1/6, 1/2 and 5/6, so α = 6/(π√5), 2/π and 6/(π√5).
     edge, middle = 6 / math.sqrt(5), 2
-    assert averaged([0, 1, 10], beta_shares(2, 0.5)) == pytest.approx((middle + 10 * edge) / (2 * edge + middle))
-    assert averaged([0, 1, 10], beta_shares(2, 0.5)) == pytest.approx(3.91401, abs=1e-5)
+    average = averaged([0, 1, 10], beta=0.5)
+    assert average == pytest.approx((middle + 10 * edge) / (2 * edge + middle))
+    assert average == pytest.approx(3.91401, abs=1e-5)
 
 
 @given(st.lists(st.floats(-10, 10), min_size=2, max_size=40), st.floats(0.1, 5))
@@ -76,12 +78,12 @@ def test_the_running_average_is_the_density_weighted_mean(values, beta):
     shape = torch.tensor(beta, dtype=torch.float64)
     weights = torch.distributions.Beta(shape, shape).log_prob(places).exp()
     expected = (weights * torch.tensor(values, dtype=torch.float64)).sum() / weights.sum()
-    assert averaged(values, beta_shares(len(values) - 1, beta)) == pytest.approx(expected.item(), abs=1e-9)
+    assert averaged(values, beta=beta) == pytest.approx(expected.item(), abs=1e-9)
 
 
 def test_the_ablations_of_the_average():
-    assert averaged([0, 1, 10], average_shares(2, Settings(average="none"))) == 10
-    assert averaged([0, 1, 10], average_shares(2, Settings(average="ema", ema_decay=0.5))) == 5.25
+    assert averaged([0, 1, 10], average="none") == 10
+    assert averaged([0, 1, 10], average="ema", ema_decay=0.5) == 5.25
 
 
 TABLE_19C = [

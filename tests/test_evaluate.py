@@ -17,18 +17,17 @@ from PIL import Image
 
 from edge_fsdil import Comparison, EdgeFsdilError
 from edge_fsdil.core.release import release
-from edge_fsdil.measure import evaluation
-from edge_fsdil.measure.api import evaluate
-from edge_fsdil.measure.comparisons import peers
-from edge_fsdil.measure.comparisons.table import METHOD_NAMES
-from edge_fsdil.measure.presets import PRESETS, preset_protocol
-from edge_fsdil.measure.protocol import Protocol, Stage, domain_protocol, owners_part
+from edge_fsdil.measure.evaluate import peers, reuse
+from edge_fsdil.measure.evaluate.api import evaluate
+from edge_fsdil.measure.evaluate.presets import PRESETS, preset_protocol
+from edge_fsdil.measure.evaluate.protocol import Protocol, Stage, domain_protocol, owners_part
+from edge_fsdil.measure.evaluate.table import METHOD_NAMES
 from edge_fsdil.prompts.pgo_ben import PgoBen
 from pictures import odd_picture, picture, shots, write_folder
 
 
 def skip_plots(monkeypatch):
-    monkeypatch.setattr("edge_fsdil.measure.api.plot_evaluation", lambda *_: None)
+    monkeypatch.setattr("edge_fsdil.measure.evaluate.api.plot_evaluation", lambda *_: None)
 
 
 def test_every_method_on_domains(folders, run, tiny_clip, tmp_path, monkeypatch):
@@ -88,6 +87,13 @@ def test_tasks_add_classes(tmp_path, run, tiny_dino):
     assert results["stages"] == ["task 1", "task 2"] and results["methods"]["lda"]["matrix"] == [[100], [100, 100]]
     assert results["methods"]["pgo-lda"]["final"] == 100 and len(results["methods"]["vprompt"]["runs"]) == 2
     assert results["methods"]["s-prompt"]["final"] > 75 and results["methods"]["dytox"]["matrix"][0][0] > 75
+
+
+def test_ewc_takes_new_classes_without_a_text_tower(tiny_dino, tmp_path):
+    for split in ("train", "test"):
+        write_folder(tmp_path / split, shots("day", 2, ["red", "green", "blue", "yellow"]))
+    results = evaluate(tmp_path, "ewc", tasks=2, backbone=tiny_dino, settings={"epochs": 1})
+    assert results["methods"]["ewc"]["matrix"] == [[100], [100, 100]]
 
 
 @pytest.mark.parametrize(("method", "rate"), [("l2p", 0.001875), ("vprompt", 0.03)])
@@ -157,7 +163,7 @@ def test_other_code_or_pictures_get_no_old_results(folders, tiny_dino, tmp_path,
 
     skip_plots(monkeypatch)
     assert saved() == saved() == (1, 1)
-    monkeypatch.setattr(evaluation, "source_digest", lambda: "edited")
+    monkeypatch.setattr(reuse, "source_digest", lambda: "edited")
     assert saved() == (2, 2)
     next((data / "test/red").iterdir()).touch()
     assert saved() == (2, 3)

@@ -17,10 +17,9 @@ from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.model.inputs import pack_texts
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.tower import MASK_ALIGNMENT, make_tower
-from edge_fsdil.prompts.methods import Task
-from edge_fsdil.prompts.optimizer import beta_shares
-from edge_fsdil.prompts.pgo_ben import PgoBen
+from edge_fsdil.prompts.pgo_ben import PgoBen, average_shares
 from edge_fsdil.prompts.prompt_model import PromptModel, stacked, starting_state, stored
+from edge_fsdil.prompts.task import Task
 from edge_fsdil.prompts.vprompt import VPrompt
 from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import Shots
@@ -101,7 +100,7 @@ def test_the_beta_average_is_what_is_deployed(clip):
     method = PgoBen(task)
     theta = method.model.parameters
     trained, expected = method.train(), path[0]
-    for tokens, share in zip(path[1:], beta_shares(6, 0.5), strict=True):
+    for tokens, share in zip(path[1:], average_shares(6, Settings(beta=0.5)), strict=True):
         expected = expected + share * (tokens - expected)
     assert np.abs(expected - path[-1]).max() > 1e-4
     assert stacked(trained.state, "cpu")["vision"].numpy() == pytest.approx(expected, abs=1e-6)

@@ -1,1 +1,1 @@
-"""Accuracy protocols, latency, power and device checks."""
+"""Three jobs, each in its folder: `evaluate`, `bench` and `doctor`."""

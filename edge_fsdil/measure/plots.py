@@ -4,7 +4,8 @@ import heapq
 import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from edge_fsdil.core.files import writing
 from edge_fsdil.core.names import printable
 from edge_fsdil.learning.report import Score, Tally, worst
 
-_PLAIN_TEXT: Any = {"text.parse_math": False}  # a name may hold dollar signs
 _MOST_LABELS, _MOST_BARS, _MOST_CURVES, _LONGEST_NAME = 24, 48, 6, 24
 
 
@@ -28,22 +28,18 @@ def plot_evaluation(results: dict[str, Any], folder: Path) -> None:
         for shots, methods in results["by_shots"].items()
         for name, summary in methods.items()
     }
-    with rc_context(_PLAIN_TEXT):
-        curves = Figure(figsize=(10, max(4.5, 0.25 * len(entries))), layout="constrained")
-        axes = curves.subplots()
+    with _figure(folder / "accuracy.png", 10, max(4.5, 0.25 * len(entries))) as figure:
+        axes = figure.subplots()
         for index, (label, summary) in enumerate(entries.items()):
             axes.plot([np.mean(row) for row in summary["matrix"]], marker="os^D"[index // 10 % 4], label=label)
         axes.set_xticks(range(len(stages)), stages)
         axes.set(xlabel="After learning", ylabel="Mean accuracy on all learned so far (%)", title=results["backbone"])
-        curves.legend(loc="outside right upper")
-        _save(curves, folder / "accuracy.png")
-
-        columns, side = min(len(entries), 3), 2 + 0.45 * len(stages)
-        rows = -(-len(entries) // columns)
-        matrices = Figure(figsize=(side * columns, side * rows), layout="constrained")
+        figure.legend(loc="outside right upper")
+    columns, side = min(len(entries), 3), 2 + 0.45 * len(stages)
+    rows = -(-len(entries) // columns)
+    with _figure(folder / "matrices.png", side * columns, side * rows) as figure:
         for index, (label, summary) in enumerate(entries.items(), 1):
-            _draw_matrix(matrices.add_subplot(rows, columns, index), label, summary["matrix"], stages)
-        _save(matrices, folder / "matrices.png")
+            _draw_matrix(figure.add_subplot(rows, columns, index), label, summary["matrix"], stages)
 
 
 def _draw_matrix(axes: Any, title: str, matrix: list[list[float]], stages: list[str]) -> None:
@@ -58,26 +54,19 @@ def _draw_matrix(axes: Any, title: str, matrix: list[list[float]], stages: list[
 
 def plot_benchmark(results: dict[str, Any], path: Path) -> None:
     engines = results["engines"]
-    with rc_context(_PLAIN_TEXT):
-        figure = Figure(figsize=(8, 2 + 0.5 * len(engines)), layout="constrained")
-        axes = figure.subplots()
-        labels, left = (
-            [f"{row['engine']} {row['precision']} ({row['device']})" for row in engines],
-            np.zeros(len(engines)),
-        )
+    labels = [f"{row['engine']} {row['precision']} ({row['device']})" for row in engines]
+    title = f"{results['backbone']} at {results['image_size']} px\n{results['hardware']}"
+    with _figure(path, 8, 2 + 0.5 * len(engines)) as figure:
+        axes, left = figure.subplots(), np.zeros(len(engines))
         for stage in engines[0]["stages"]:
             widths = [row["stages"][stage]["p50_ms"] for row in engines]
             axes.barh(labels, widths, left=left, label=f"{stage}, p50")
             left = left + widths
-        axes.scatter(
-            [row["p99_ms"] for row in engines], labels, marker="|", s=300, color="black", label="frame to label, p99"
-        )
-        axes.set(
-            xlabel="Milliseconds", title=f"{results['backbone']} at {results['image_size']} px\n{results['hardware']}"
-        )
+        slowest = [row["p99_ms"] for row in engines]
+        axes.scatter(slowest, labels, marker="|", s=300, color="black", label="frame to label, p99")
+        axes.set(xlabel="Milliseconds", title=title)
         axes.invert_yaxis()
         figure.legend(loc="outside lower center", ncols=4)
-        _save(figure, path)
 
 
 def plot_score(score: Score, classifier: str, path: Path) -> None:
@@ -85,14 +74,14 @@ def plot_score(score: Score, classifier: str, path: Path) -> None:
     groups = {"Label": score.by_label, "Camera": score.by_camera, "View": score.by_view}
     bars = {kind: own for kind, own in groups.items() if len(own) > 1 or kind == "Label"}
     has_curves = len(score.classes) > 1 and bool(score.thresholds)
-    heights = [max(4.0, 1.5 + 0.36 * len(labels)), 3.2] if has_curves else [max(4.0, 1.5 + 0.36 * len(labels))]
+    side = max(4.0, 1.5 + 0.36 * len(labels))
+    heights = [side, 3.2] if has_curves else [side]
     rows = [4 + min(len(own), _MOST_BARS) for own in bars.values()]
-    with rc_context(_PLAIN_TEXT):
-        figure = Figure(figsize=(heights[0] + 8, max(sum(heights), 0.17 * sum(rows))), layout="constrained")
+    with _figure(path, side + 8, max(sum(heights), 0.17 * sum(rows))) as figure:
         figure.suptitle(
             f"{_short(classifier)}, version {score.version}: {score.accuracy:.1f}% of {score.images} pictures are right"
         )
-        halves = figure.add_gridspec(1, 2, width_ratios=[heights[0] + 1, 4])
+        halves = figure.add_gridspec(1, 2, width_ratios=[side + 1, 4])
         places = halves[0].subgridspec(len(heights), 1, height_ratios=heights)
         _draw_confusion(figure.add_subplot(places[0]), score, labels)
         if has_curves:
@@ -100,7 +89,6 @@ def plot_score(score: Score, classifier: str, path: Path) -> None:
         places = halves[1].subgridspec(len(bars), 1, height_ratios=rows)
         for index, (kind, tallies) in enumerate(bars.items()):
             _draw_intervals(figure.add_subplot(places[index]), kind, tallies)
-        _save(figure, path)
 
 
 def _draw_confusion(axes: Any, score: Score, labels: dict[str, Tally]) -> None:
@@ -154,7 +142,12 @@ def _short(name: str) -> str:
     return text if len(text := printable(name)) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 1]}…"
 
 
-def _save(figure: Figure, path: Path) -> None:
-    with writing(path), warnings.catch_warnings():
+@contextmanager
+def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
+    """To draw on, and saved after that."""
+    with rc_context({"text.parse_math": False}), warnings.catch_warnings():  # a name may hold dollar signs
         warnings.filterwarnings("ignore", "Glyph")  # the default font lacks some alphabets
-        figure.savefig(path, dpi=130)
+        figure = Figure(figsize=(width, height), layout="constrained")
+        yield figure
+        with writing(path):
+            figure.savefig(path, dpi=130)

@@ -1,5 +1,6 @@
 """A Jetson's power, temperature and power mode. What cannot be read is unavailable, never zero."""
 
+import math
 import re
 import subprocess
 import threading
@@ -21,14 +22,10 @@ def rail_files() -> dict[str, tuple[Path, Path]]:
     """Each rail's millivolts and milliamps, by its label."""
     rails = {}
     for monitor in hardware.ROOT.glob("sys/bus/i2c/drivers/ina*/*/hwmon/hwmon*"):
-        for channel in (1, 2, 3):
+        # Thor's INA238 has one rail, and labels the chip. A channel's own label comes later, and so counts for more.
+        for label, channel in (("label", 1), ("in1_label", 1), ("in2_label", 2), ("in3_label", 3)):
             with suppress(OSError):
-                rails[_read(monitor / f"in{channel}_label")] = (
-                    monitor / f"in{channel}_input",
-                    monitor / f"curr{channel}_input",
-                )
-        with suppress(OSError):  # Thor's INA238 has one rail, and labels the chip
-            rails.setdefault(_read(monitor / "label"), (monitor / "in1_input", monitor / "curr1_input"))
+                rails[_read(monitor / label)] = monitor / f"in{channel}_input", monitor / f"curr{channel}_input"
     return rails
 
 
@@ -69,13 +66,10 @@ class PowerMeter:
 
     def _now(self) -> float | None:
         try:
-            return (
-                sum(int(_read(volts)) * int(_read(amps)) for volts, amps in map(self._files.__getitem__, self.rails))
-                / 1e6
-                or None
-            )
+            microwatts = sum(math.prod(int(_read(file)) for file in self._files[rail]) for rail in self.rails)
         except (OSError, ValueError):
             return None
+        return microwatts / 1e6 or None
 
 
 def hottest_celsius() -> float | None:

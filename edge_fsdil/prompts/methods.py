@@ -1,34 +1,13 @@
-"""The methods that `learn` offers, and what they take and give. Only those that need gradients import PyTorch."""
+"""The methods that `learn` offers. Each is imported when it first trains, since PyTorch comes with it."""
 
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.head.vote import Linear
-from edge_fsdil.model.inputs import Prompts
+from edge_fsdil.prompts.task import PER_CLASS as PER_CLASS  # HANDOVER
+from edge_fsdil.prompts.task import Task, Trained
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
-from edge_fsdil.workbench.settings import Settings
-from edge_fsdil.workbench.shots import Shots
-from edge_fsdil.workbench.workbench import Workbench
-
-PER_CLASS = "class."  # state under this prefix has a row for each of the version's classes
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    parent: Version
-    lesson: Shots
-    embeddings: Array  # [shots, views, embedding], under the parent's prompts
-    settings: Settings
-    bench: Workbench
-
-
-@dataclass(frozen=True, eq=False)
-class Trained:
-    state: Arrays
-    prompts: Prompts
-    head: Linear
 
 
 @dataclass(frozen=True)
@@ -41,32 +20,15 @@ def unchanged(task: Task) -> Trained:
     return Trained(task.parent.state, task.parent.prompts, task.parent.own_head)
 
 
-def _train_pgo_ben(task: Task) -> Trained:
-    from edge_fsdil.prompts.pgo_ben import PgoBen
-
-    return PgoBen(task).train()
-
-
-def _train_names(task: Task) -> Trained:
-    from edge_fsdil.prompts.names import PgoNames
-
-    return PgoNames(task).train()
-
-
-def _train_vprompt(task: Task) -> Trained:
-    from edge_fsdil.prompts.vprompt import VPrompt
-
-    return VPrompt(task).train()
+def _trained_by(trainer: str) -> Callable[[Task], Trained]:
+    return lambda task: pkgutil.resolve_name(trainer)(task).train()
 
 
 METHODS = {
-    method.name: method
-    for method in (
-        Method(DEFAULT_METHOD, _train_names),
-        Method("pgo-ben", _train_pgo_ben),
-        Method(SUMS_ONLY, unchanged),
-        Method("vprompt", _train_vprompt),
-    )
+    DEFAULT_METHOD: Method(DEFAULT_METHOD, _trained_by("edge_fsdil.prompts.pgo_ben:PgoNames")),
+    "pgo-ben": Method("pgo-ben", _trained_by("edge_fsdil.prompts.pgo_ben:PgoBen")),
+    SUMS_ONLY: Method(SUMS_ONLY, unchanged),
+    "vprompt": Method("vprompt", _trained_by("edge_fsdil.prompts.vprompt:VPrompt")),
 }
 
 

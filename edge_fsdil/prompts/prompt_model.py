@@ -24,14 +24,25 @@ from edge_fsdil.engines.selection import Towers
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.calibration import neutral_vision_tokens
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, Tokens, pack_texts, text_chunks
-from edge_fsdil.prompts.methods import PER_CLASS, Task, Trained
-from edge_fsdil.prompts.optimizer import Parameters
+from edge_fsdil.prompts.task import PER_CLASS, Task, Trained
 from edge_fsdil.versions.version import Version
 from edge_fsdil.workbench.settings import Settings
 
 CLASS_MATRIX = PER_CLASS + "weight"
 SIDES = ("vision", "text")
+MASKED = -1e4  # a logit that takes no part
 _SPREAD = 0.02  # the size of token that the paper's learning rate suits
+_STORED_NAMES = {
+    "vision": "vision.{layer}",
+    "text": "text.{layer}",
+    "projector.weight": "projector.{layer}.weight",
+    "projector.bias": "projector.{layer}.bias",
+    "context": "context",
+    CLASS_MATRIX: CLASS_MATRIX,
+}
+
+Parameters = dict[str, Tensor]
+Losses = Callable[[Tensor, slice], Sequence[Tensor]]  # from a chunk's logits, and its place in the batch
 
 
 def starting_state(task: Task, sides: Sequence[str] = SIDES) -> Arrays:
@@ -69,12 +80,11 @@ def _new_prompts(neutral: Arrays, settings: Settings) -> Arrays:
         scale[(scale == 0) | (settings.start == "random")] = 1
         noise = random.normal(0, _SPREAD, (depth, lengths[side], layers.shape[-1]))
         state[f"scale.{side}"] = scale
-        tokens[side] = (
-            noise
-            if settings.start == "random"
-            else layers[:depth, _cycle(lengths[side], PROMPT_LENGTH)] / scale[:, None, None]
-            + 0.3 * noise * (side == "vision")
-        )
+        if settings.start == "random":
+            tokens[side] = noise
+        else:
+            plain = layers[:depth, _cycle(lengths[side], PROMPT_LENGTH)] / scale[:, None, None]
+            tokens[side] = plain + 0.3 * noise if side == "vision" else plain
     if len(neutral) == 1 or settings.direction == "none":
         return state | {f"{side}.{layer}": tokens[side][layer] for side in tokens for layer in range(depth)}
     source, target = settings.direction.split("-to-")
@@ -146,19 +156,6 @@ class TextSide:
         return torch.cat(gradients, dim=1).sum(dim=1)
 
 
-MASKED = -1e4  # a logit that takes no part
-_STORED_NAMES = {
-    "vision": "vision.{layer}",
-    "text": "text.{layer}",
-    "projector.weight": "projector.{layer}.weight",
-    "projector.bias": "projector.{layer}.bias",
-    "context": "context",
-    CLASS_MATRIX: CLASS_MATRIX,
-}
-
-Losses = Callable[[Tensor, slice], Sequence[Tensor]]  # from a chunk's logits, and its place in the batch
-
-
 def stacked(state: Arrays, device: torch.device) -> Parameters:
     """θ from its stored form."""
     parameters = {}
@@ -178,17 +175,15 @@ def stored(parameters: Parameters) -> Arrays:
 
 
 class PromptModel:
-    reads_images = True
-
-    def __init__(self, version: Version, state: Arrays, towers: Towers[Learner]) -> None:
+    def __init__(self, version: Version, state: Arrays, towers: Towers[Learner], reads_images: bool = True) -> None:
+        """Without `reads_images`, its images are embeddings already."""
         learner = towers.text or towers.image
         self.device = learner.device
         self.parameters = {kind: tensor.requires_grad_() for kind, tensor in stacked(state, self.device).items()}
         self._fixed = {name: array for name, array in state.items() if name.startswith(("scale.", "neutral."))}
         self._factors = learner.tensors({side: state[f"scale.{side}"] for side in SIDES if f"scale.{side}" in state})
         self._version, self._scale = version, version.backbone.architecture.logit_scale
-        if self.reads_images:
-            self._images = ImageSide(towers)
+        self._images = ImageSide(towers) if reads_images else None
         self._texts = TextSide(towers, [entry.tokens for entry in version.classes]) if towers.text else None
         self._known = np.ones(len(version.classes), bool) if self._texts else state[CLASS_MATRIX].any(axis=1)
         self._unknown = torch.tensor(~self._known, device=self.device)
@@ -196,12 +191,16 @@ class PromptModel:
     def frozen(self) -> Callable[[Tensor], Tensor]:
         """From images to logits, as a teacher: the class matrix is computed once."""
         tokens, classes = self._tokens("vision").detach(), self._class_matrix(self._class_source())
-        return lambda images: self._logits(self._embed(images, tokens), classes)
+        return lambda images: self._logits(self._images.embed(images, tokens) if self._images else images, classes)
 
     def gradients(self, images: Tensor, losses: Losses) -> list[Parameters]:
         """One set of gradients for each loss, summed over every chunk."""
         tokens, source = self._tokens("vision"), self._class_source()
         classes = self._class_matrix(source).requires_grad_()
+        if self._images is None:
+            values = losses(self._logits(images, classes), slice(None))
+            d_classes = torch.stack([torch.autograd.grad(loss, classes, retain_graph=True)[0] for loss in values])
+            return [self._by_parameter([source], [each]) for each in self._source_gradients(d_classes)]
         class_cotangents = []
 
         def cotangents(embeddings: Tensor, part: slice) -> Tensor:
@@ -222,9 +221,6 @@ class PromptModel:
         head = Linear.of(self._scale * matrix, self._version.class_ids[self._known])
         prompts = Prompts(self._tokens("vision").detach().cpu().numpy())
         return Trained(self._fixed | stored(self.parameters), prompts, head)
-
-    def _embed(self, images: Tensor, tokens: Tensor) -> Tensor:
-        return self._images.embed(images, tokens)
 
     def _source_gradients(self, d_classes: Tensor) -> Tensor:
         return self._texts.backward(d_classes) if self._texts else d_classes

@@ -1,1 +1,1 @@
-"""Methods that exist only to be compared with, in `evaluate`."""
+# HANDOVER: delete this folder

@@ -4,30 +4,36 @@ import runpy
 from pathlib import Path
 
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.measure.comparisons.coda_prompt import CodaPrompt
-from edge_fsdil.measure.comparisons.comparison import Comparison
-from edge_fsdil.measure.comparisons.cp_prompt import CpPrompt
-from edge_fsdil.measure.comparisons.dualprompt import DualPrompt
-from edge_fsdil.measure.comparisons.dytox import DyTox
-from edge_fsdil.measure.comparisons.inflora import InfLora
-from edge_fsdil.measure.comparisons.l2p import L2p
-from edge_fsdil.measure.comparisons.peers import Frigate, VisionState
-from edge_fsdil.measure.comparisons.s_prompt import SPrompt
-from edge_fsdil.prompts.methods import METHODS
+from edge_fsdil.measure.evaluate import finetuning, peers, published
+from edge_fsdil.measure.evaluate.comparison import Comparison
+from edge_fsdil.prompts.pgo_ben import PgoBen, PgoNames
+from edge_fsdil.prompts.task import Trainer
+from edge_fsdil.prompts.vprompt import VPrompt
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY
 
-COMPARISONS: dict[str, type[Comparison]] = {
-    "l2p": L2p,
-    "dualprompt": DualPrompt,
-    "s-prompt": SPrompt,
-    "coda-prompt": CodaPrompt,
-    "cp-prompt": CpPrompt,
-    "inflora": InfLora,
-    "dytox": DyTox,
-    "frigate": Frigate,
-    "visionstate": VisionState,
+TRAINERS: dict[str, type[Trainer] | None] = {  # these make versions, through the product's own learner
+    DEFAULT_METHOD: PgoNames,
+    "pgo-ben": PgoBen,
+    SUMS_ONLY: None,
+    "vprompt": VPrompt,
+    "zero-shot": None,
+    "base-only": PgoBen,
+    "finetune": finetuning.Finetune,
+    "lwf": finetuning.Lwf,
+    "ewc": finetuning.Ewc,
 }
-# The others make versions, through the product's own learner.
-METHOD_NAMES = (*METHODS, "zero-shot", "base-only", "finetune", "lwf", "ewc", *COMPARISONS)
+COMPARISONS: dict[str, type[Comparison]] = {
+    "l2p": published.L2p,
+    "dualprompt": published.DualPrompt,
+    "s-prompt": published.SPrompt,
+    "coda-prompt": published.CodaPrompt,
+    "cp-prompt": published.CpPrompt,
+    "inflora": published.InfLora,
+    "dytox": published.DyTox,
+    "frigate": peers.Frigate,
+    "visionstate": peers.VisionState,
+}
+METHOD_NAMES = (*TRAINERS, *COMPARISONS)
 
 Given = str | type[Comparison]  # a name, a class, or FILE.py:CLASS
 

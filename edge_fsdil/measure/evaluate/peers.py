@@ -3,11 +3,9 @@
 These are not the products. Neither is rounded to 8 bits here, as they are there.
 """
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +14,7 @@ from PIL import ImageOps
 from torch import Tensor, nn
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.measure.comparisons.comparison import Comparison
+from edge_fsdil.measure.evaluate.comparison import Comparison
 from edge_fsdil.model.backbone import SMALL_BACKBONE
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
 from edge_fsdil.model.loading import load_weights, obtain_backbone
@@ -33,6 +31,8 @@ class Peer(Comparison):
     """It has a network of its own, which takes the pictures at another size."""
 
     least_confidence: float  # under which the product gives no state, by default
+    network: Callable[[], Network]
+    trained_head: Callable[[Tensor, Tensor, int], nn.Module]  # from features, labels and the number of classes
 
     def start(self) -> None:
         self._kept: dict[int, list[Tensor]] = {}
@@ -53,16 +53,8 @@ class Peer(Comparison):
         return [bool(self._head(self._features(each)).softmax(-1).max() >= self.least_confidence) for each in pictures]
 
     @torch.no_grad()
-    def _features(self, picture: Any) -> Tensor:
+    def _features(self, picture: Picture) -> Tensor:
         return _features_of_file(self.network(), picture) if isinstance(picture, Path) else self.network()(picture)
-
-    @staticmethod
-    @abstractmethod
-    def network() -> Network: ...
-
-    @staticmethod
-    @abstractmethod
-    def trained_head(features: Tensor, labels: Tensor, classes: int) -> nn.Module: ...
 
 
 @cache
@@ -144,7 +136,8 @@ class VisionState(Peer):
         def loss() -> Tensor:
             optimizer.zero_grad()
             missed = F.cross_entropy(head(features), labels, balance, reduction="sum")
-            (total := missed + penalty / VisionState.C * head.weight.square().sum()).backward()
+            total = missed + penalty / VisionState.C * head.weight.square().sum()
+            total.backward()
             return total
 
         optimizer.step(loss)

@@ -46,7 +46,7 @@ class FrozenTowers:
     """Images are [images, size, size, 3] in 8 bits. Every result is FP32, and passes gradients to the arguments."""
 
     def __init__(self, version: Version, recipe: Recipe) -> None:
-        backbone, self.choice = version.backbone, recipe.choice
+        backbone, self.choice, self.image_size = version.backbone, recipe.choice, version.backbone.image_size
         architecture, weights = backbone.architecture, load_weights(backbone)
         place = recipe.choice.device, DTYPES[recipe.choice.precision]
         self.device, self.has_text = torch.device(recipe.choice.device), backbone.has_text

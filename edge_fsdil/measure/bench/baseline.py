@@ -64,7 +64,8 @@ def in_openvino(order: dict[str, Any]) -> Work:
         openvino.save_model(openvino.convert_model(tower, example_input=inputs[1]), path, compress_to_fp16=False)
     compiled = {}
     for count, images in inputs.items():
-        (model := core.read_model(path)).reshape(list(images.shape))
+        model = core.read_model(path)
+        model.reshape(list(images.shape))
         compiled[count] = core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": order["threads"]})
     return lambda frames: compiled[len(frames)](inputs[len(frames)].numpy())
 
@@ -109,11 +110,8 @@ class PromptedClip(torch.nn.Module):
                 y = torch.cat([y[:, :1], slots.expand(len(y), -1, -1), y[:, 1 + LENGTH :]], dim=1)
             y = block(y, attn_mask=clip.attn_mask)
         classes = clip.ln_final(y)[torch.arange(len(y)), self.texts.argmax(-1)] @ clip.text_projection
-        return (
-            clip.logit_scale.exp()
-            * F.normalize(visual.ln_post(x[:, 0]) @ visual.proj, dim=-1)
-            @ F.normalize(classes, dim=-1).T
-        )
+        embeddings = F.normalize(visual.ln_post(x[:, 0]) @ visual.proj, dim=-1)
+        return clip.logit_scale.exp() * embeddings @ F.normalize(classes, dim=-1).T
 
 
 def learning_step(order: dict[str, Any], frames: list[np.ndarray]) -> Work:
@@ -122,17 +120,14 @@ def learning_step(order: dict[str, Any], frames: list[np.ndarray]) -> Work:
     model = PromptedClip(clip, texts).to(order["device"])
     teacher, theta = copy.deepcopy(model), [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, average = torch.optim.SGD(theta, 0.002, 0.9, weight_decay=5e-4), [p.detach().clone() for p in theta]
-    images = torch.stack([transform(Image.fromarray(frame)) for frame in islice(cycle(frames), BATCH)]).to(
-        order["device"]
-    )
+    images = torch.stack([transform(Image.fromarray(frame)) for frame in islice(cycle(frames), BATCH)])
+    images, labels = images.to(order["device"]), torch.arange(BATCH, device=order["device"]) % 2
 
     def step(_: list[np.ndarray]) -> int:
         with torch.no_grad():
             taught = teacher(images).softmax(-1)
         logits = model(images)
-        task = torch.autograd.grad(
-            F.cross_entropy(logits, torch.arange(BATCH, device=logits.device) % 2), theta, retain_graph=True
-        )
+        task = torch.autograd.grad(F.cross_entropy(logits, labels), theta, retain_graph=True)
         knowledge = torch.autograd.grad(F.kl_div(logits.log_softmax(-1), taught, reduction="batchmean"), theta)
         for parameter, g, k in zip(theta, task, knowledge, strict=True):
             parameter.grad = g - (g * k).sum().clamp(max=0) / (k * k).sum().clamp(min=1e-12) * k
@@ -150,21 +145,20 @@ def milliseconds(work: Work, calls: list[list[np.ndarray]]) -> float:
     return round(1000 * float(np.median(seconds[1:])), 2)
 
 
+def times(order: dict[str, Any], frames: list[np.ndarray]) -> dict[str, float]:
+    singles = [[frame] for frame in islice(cycle(frames), order["count"])]
+    many = list(islice(cycle(frames), order["at_once"]))
+    if order["work"] == "step":
+        return {"step_ms": milliseconds(learning_step(order, frames), singles)}
+    work = {"open_clip": frames_to_labels, "OpenVINO": in_openvino, "CUDA graph": in_cuda_graph}[order["work"]](order)
+    work(singles[0])
+    is_bare = order["work"] != "open_clip"
+    start = {} if is_bare else {"startup_s": round(time.time() - order["launched"], 2)}
+    calls = [many] * (3 if is_bare else 1)
+    return start | {"p50_ms": milliseconds(work, singles), "at_once_ms": milliseconds(work, calls)}
+
+
 if __name__ == "__main__":
     order, frames = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(order["threads"])
-    singles = [[frame] for frame in islice(cycle(frames), order["count"])]
-    if order["work"] == "step":
-        times = {"step_ms": milliseconds(learning_step(order, frames), singles)}
-    else:
-        work = {"open_clip": frames_to_labels, "OpenVINO": in_openvino, "CUDA graph": in_cuda_graph}[order["work"]](
-            order
-        )
-        work(singles[0])
-        is_bare, many = order["work"] != "open_clip", list(islice(cycle(frames), order["at_once"]))
-        times = {} if is_bare else {"startup_s": round(time.time() - order["launched"], 2)}
-        times |= {
-            "p50_ms": milliseconds(work, singles),
-            "at_once_ms": milliseconds(work, [many] * (3 if is_bare else 1)),
-        }
-    print(json.dumps(times))
+    print(json.dumps(times(order, frames)))

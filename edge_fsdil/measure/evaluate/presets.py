@@ -11,7 +11,7 @@ import numpy as np
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.engines.libraries import load_library
-from edge_fsdil.measure.protocol import Pictures, Protocol, Stage, class_stages
+from edge_fsdil.measure.evaluate.protocol import Pictures, Protocol, Stage, class_stages
 from edge_fsdil.pictures.folders import class_folders, picture_files, require_pictures
 
 _CORE50_KINDS = (
@@ -26,38 +26,28 @@ _CORE50_KINDS = (
     "cup",
     "remote control",
 )
+_VIT = "google/vit-base-patch16-224"
 _TRAIN_SHARE = 0.8  # where a dataset has no split of its own
 
 
 def _domains(stages: list[Stage], aa: float, fa: float, zero_shot: float | None = None) -> Protocol:
     """Only DomainNet's published zero-shot figure is for "a photo of a …", which is what we ask."""
     published = {"pgo-ben": {"aa": aa, "fa": fa}} | ({"zero-shot": {"aa": zero_shot}} if zero_shot else {})
-    return Protocol(
-        stages,
-        settings={"epochs": 20, "zero_shot_teacher": False, "start": "random", "clip": 0},
-        image_size=224,
-        published=published,
-    )
+    settings = {"epochs": 20, "zero_shot_teacher": False, "start": "random", "clip": 0}
+    return Protocol(stages, settings=settings, published=published, image_size=224)
 
 
 def _classes(stages: list[Stage], epochs: int, rate: float, **published: tuple[float, float]) -> Protocol:
     figures = {method: {"final": final, "forgetting": lost} for method, (final, lost) in published.items()}
-    return Protocol(
-        stages,
-        True,
-        "google/vit-base-patch16-224",
-        {"epochs": epochs, "learning_rate": rate, "batch": 16, "start": "random"},
-        figures,
-        224,
-    )
+    settings = {"epochs": epochs, "learning_rate": rate, "batch": 16, "start": "random"}
+    return Protocol(stages, adds_classes=True, backbone=_VIT, settings=settings, published=figures, image_size=224)
 
 
 def _cut(pictures: Pictures) -> tuple[Pictures, Pictures]:
     """Each list's beginning for training, and its end for testing."""
     ends = {name: int(len(own) * _TRAIN_SHARE) for name, own in pictures.items()}
-    return {name: own[: ends[name]] for name, own in pictures.items()}, {
-        name: own[ends[name] :] for name, own in pictures.items()
-    }
+    train = {name: own[: ends[name]] for name, own in pictures.items()}
+    return train, {name: own[ends[name] :] for name, own in pictures.items()}
 
 
 def _domainnet(folder: Path) -> Protocol:
@@ -86,17 +76,11 @@ def _core50(folder: Path) -> Protocol:
 def _cddb_hard(folder: Path) -> Protocol:
     def split(path: Path) -> Pictures:
         files = require_pictures(path)
-        return {
-            name: [file for file in files if mark in file.parts]
-            for name, mark in (("real", "0_real"), ("fake", "1_fake"))
-        }
+        return {name: [file for file in files if mark in file.parts] for name, mark in marks.items()}
 
-    order = ("gaugan", "biggan", "wild", "whichfaceisreal", "san")
-    return _domains(
-        [Stage(name, split(folder / name / "train"), split(folder / name / "val")) for name in order],
-        83.69,
-        76.79,
-    )
+    marks, order = {"real": "0_real", "fake": "1_fake"}, ("gaugan", "biggan", "wild", "whichfaceisreal", "san")
+    stages = [Stage(name, split(folder / name / "train"), split(folder / name / "val")) for name in order]
+    return _domains(stages, aa=83.69, fa=76.79)
 
 
 def _split_cifar100(folder: Path) -> Protocol:
@@ -190,12 +174,9 @@ def idx_pictures(folder: Path, split: str, names: Sequence[str]) -> Pictures:
     """MNIST's format, compressed or not."""
 
     def read(stem: str, header: int) -> Array:
-        path = folder / stem
-        return np.frombuffer(
-            path.read_bytes() if path.exists() else gzip.decompress((folder / f"{stem}.gz").read_bytes()),
-            np.uint8,
-            offset=header,
-        )
+        plain, packed = folder / stem, folder / f"{stem}.gz"
+        content = plain.read_bytes() if plain.exists() else gzip.decompress(packed.read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header)
 
     images = read(f"{split}-images-idx3-ubyte", 16).reshape(-1, 28, 28)
     return _by_class(images, read(f"{split}-labels-idx1-ubyte", 8), names)

@@ -1,4 +1,4 @@
-"""Running checks of this device. Each finding that is not fine names its cure."""
+"""A check yields notes, and running it makes findings of them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

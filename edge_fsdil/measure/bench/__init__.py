@@ -1,0 +1,1 @@
+"""`bench`: latency, start-up, learning time, memory and power. It starts in benchmark.py."""

@@ -1,0 +1,190 @@
+"""Running a protocol, for one method with one number of shots and one seed at a time."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from edge_fsdil.cameras.scene import Scene
+from edge_fsdil.core.arrays import chunks
+from edge_fsdil.engines.encoder import shared_encoder
+from edge_fsdil.engines.interface import Choice
+from edge_fsdil.engines.selection import select
+from edge_fsdil.learning.first_version import first_version
+from edge_fsdil.learning.label_set import with_classes
+from edge_fsdil.learning.next_version import learn
+from edge_fsdil.learning.regions import with_found_region
+from edge_fsdil.measure.evaluate.comparison import Comparison
+from edge_fsdil.measure.evaluate.finetuning import Ewc, FinetuneTasks, with_fisher
+from edge_fsdil.measure.evaluate.protocol import Mark, Matrix, Pictures, Protocol, Tests, outcomes, owners_part
+from edge_fsdil.measure.evaluate.reuse import Reuse, write_checkpoint
+from edge_fsdil.measure.evaluate.table import COMPARISONS, TRAINERS
+from edge_fsdil.measure.evaluate.towers import FrozenTowers
+from edge_fsdil.prompts.methods import Method, unchanged
+from edge_fsdil.prompts.pgo_ben import PgoBen
+from edge_fsdil.prompts.task import Task, Trained, Trainer
+from edge_fsdil.site.config import Config
+from edge_fsdil.versions.file import DamagedError, read_note, read_version
+from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+from edge_fsdil.workbench.framing import Framing
+from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.shots import Shots
+from edge_fsdil.workbench.workbench import Progress, Workbench
+
+_TESTED_AT_ONCE = 32
+_NO_NUMBERS = "Some answers were not numbers, and count as wrong."
+
+log = logging.getLogger(__name__)
+
+
+class Run(msgspec.Struct):
+    """One method with one number of shots and one seed, as far as it has come."""
+
+    seed: int
+    matrix: Matrix = []
+    outcomes: dict[str, float] = {}  # right, unknown and wrong, after the last stage
+    seconds: float = 0.0
+    lessons: list[dict[str, Any]] = []  # for each stage, its pictures and the method's own settings as they were used
+    learned_on: str | None = None
+    tested_on: str | None = None
+    objections: list[str] = []  # the guard's; a protocol goes on regardless
+
+
+class Evaluation:
+    """What is finished is saved in `folder`, so the same command on the same code goes on where it was interrupted."""
+
+    def __init__(self, protocol: Protocol, config: Config, folder: Path, progress: Progress) -> None:
+        self.protocol, self.fingerprint, self._config = protocol, protocol.fingerprint(), config
+        self.first = first_version(protocol.new_classes(0), protocol.backbone, protocol.image_size)
+        backbone, deployed = self.first.backbone, shared_encoder(self.first.backbone, config)
+        self.choice = Choice(deployed.runtime.engine, deployed.runtime.precision, deployed.runtime.device)
+        context = backbone.sha256, backbone.image_size, config.engine, config.precision, self.choice
+        self._reuse = reuse = Reuse(deployed.see, folder, context)
+        self.bench = Workbench(backbone, deployed.device_config, reuse.see, config.engine, config.precision, progress)
+
+    def run(self, name: str, kind: type[Comparison] | None, shots: int | None, settings: Settings) -> Run:
+        """A user's own `kind` always runs anew: nothing shows whether the code behind it has changed."""
+        if kind and kind is not COMPARISONS.get(name):
+            return self._run_comparison(name, kind, shots, settings)
+        depends_on, stages = [self.fingerprint, self.protocol.base_shots, settings], len(self.protocol.stages)
+        path = self._reuse.checkpoint(f"{name}-{shots or 'all'}-{settings.seed}", depends_on)
+        try:
+            version, run = read_version(path), read_note(path, Run)
+            log.info("%s, seed %d: %d of %d stages are taken from %s.", name, run.seed, len(run.matrix), stages, path)
+        except DamagedError:  # also where there is none
+            version, run = self.first, Run(settings.seed, tested_on=str(self.choice))
+        if len(run.matrix) == stages:
+            return run
+        if kind:  # what it keeps cannot be saved, so only a whole run is
+            run = self._run_comparison(name, kind, shots, settings)
+            write_checkpoint(path, version, run)
+            return run
+        aligns = name in (DEFAULT_METHOD, SUMS_ONLY) and not self.protocol.adds_classes
+        framing = Framing(scene=Scene() if aligns else None)  # the papers' methods read pictures as they are
+        for index in range(stages):
+            started, drawn = self._reuse.clock(), self.protocol.drawn(index, shots, settings.seed)
+            if aligns:  # also of the stages that were saved, without the scene
+                Shots(version, drawn, framing).show_scene()
+            if index == len(run.matrix):
+                version = self._learn_stage(name, run, version, drawn, framing, settings)
+                run.seconds += self._reuse.clock() - started
+                self._test(name, run, partial(self._marks_of_version, version, framing))
+                write_checkpoint(path, version, run)
+        return run
+
+    def _learn_stage(
+        self, name: str, run: Run, version: Version, drawn: Pictures, framing: Framing, settings: Settings
+    ) -> Version:
+        """The run's next stage, of which it gets the record."""
+        protocol, index = self.protocol, len(run.matrix)
+        added = protocol.new_classes(index) if index else []
+        if added and name == "zero-shot":
+            version = first_version([*version.class_names, *added], protocol.backbone, protocol.image_size)
+        elif added:
+            version = with_classes(version, added)
+        if name == "zero-shot" or (name == "base-only" and index):
+            run.lessons.append({"pictures": 0})
+            return version
+        lesson = Shots(version, drawn, framing)
+        if framing.scene and settings.find_region and not index:
+            version, lesson = with_found_region(version, lesson, self.bench)
+        trainer = FinetuneTasks if name == "finetune" and protocol.adds_classes else TRAINERS[name]
+        method = Method(name, partial(self._train, trainer) if trainer else unchanged)
+        domain = "all" if protocol.adds_classes else protocol.stages[index].name
+        version = learn(version, domain, lesson, method, settings, self.bench).draft
+        run.lessons.append({"pictures": len(lesson)} | (trainer.own_settings(settings, len(lesson)) if trainer else {}))
+        run.objections += version.origin.objections
+        if trainer and self.bench.choice:
+            run.learned_on = run.learned_on or str(self.bench.choice)
+        return version
+
+    def _train(self, trainer: type[Trainer], task: Task) -> Trained:
+        if not (issubclass(trainer, PgoBen) and trainer.reads_images):
+            return trainer(task).train()
+        trained = self._reuse.train(trainer, task)
+        return with_fisher(task, trained) if trainer is Ewc else trained
+
+    def _run_comparison(self, name: str, kind: type[Comparison], shots: int | None, settings: Settings) -> Run:
+        protocol, whole = self.protocol, self._with_every_class
+        if kind.description:
+            log.info("%s is %s.", name, kind.description)
+        ran_on = kind.description or str(self._towers.choice)
+        run = Run(settings.seed, learned_on=ran_on, tested_on=ran_on)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(settings.seed)
+            method = kind(lambda: self._towers, settings, whole.class_names, len(protocol.stages), self.bench.progress)
+            method.start()
+            for index in range(method.stages):
+                method.stage, method.arrived = index, sum(len(protocol.new_classes(at)) for at in range(index + 1))
+                started, lesson = time.perf_counter(), Shots(whole, protocol.drawn(index, shots, settings.seed))
+                method.learn(lesson)
+                run.seconds += time.perf_counter() - started
+                run.lessons.append({"pictures": len(lesson)} | method.used)
+                self._test(name, run, partial(self._marks_of_method, method, run))
+        return run
+
+    @cached_property
+    def _with_every_class(self) -> Version:
+        later = [name for index in range(1, len(self.protocol.stages)) for name in self.protocol.new_classes(index)]
+        return with_classes(self.first, later)
+
+    @cached_property
+    def _towers(self) -> FrozenTowers:
+        """On the device and in the precision in which PyTorch passes its check for learning."""
+        checked = select(self.first.backbone, "learning", self.bench.config, "torch", self._config.precision)
+        return FrozenTowers(self._with_every_class, checked.recipe)
+
+    def _test(self, name: str, run: Run, marks_of: Callable[[Tests], list[Mark]]) -> None:
+        stages, marks = self.protocol.stages[: len(run.matrix) + 1], list[list[Mark]]()
+        for tests in (stage.tests for stage in stages):
+            marks.append([])
+            for part in chunks(len(tests), _TESTED_AT_ONCE):
+                marks[-1] += marks_of(tests[part])
+                self.bench.progress("Testing", part.stop, len(tests))
+        run.matrix.append([round(100 * sum(mark.is_right for mark in own) / max(len(own), 1), 2) for own in marks])
+        run.outcomes = outcomes(list(map(owners_part, marks)))
+        row = " ".join(f"{value:.1f}" for value in run.matrix[-1])
+        log.info("%s, seed %d, after %s: %s", name, run.seed, stages[-1].name, row)
+
+    def _marks_of_version(self, version: Version, framing: Framing, tests: Tests) -> list[Mark]:
+        crops = list(framing.crops((picture for picture, _ in tests), version.cut))
+        features, patches = self.bench.see(version, np.stack([each.pixels for each in crops]))
+        probabilities, _, reasons = version.head.judge(features, patches)
+        are_right = probabilities.argmax(axis=1) == [version.class_index(name) for _, name in tests]
+        are_known = [not (reason or crop.doubt) for reason, crop in zip(reasons, crops, strict=True)]
+        return list(map(Mark, are_right.tolist(), are_known))
+
+    @torch.no_grad()
+    def _marks_of_method(self, method: Comparison, run: Run, tests: Tests) -> list[Mark]:
+        pictures, names = zip(*tests, strict=True)
+        found = method.predict(pictures)
+        if -1 in found and _NO_NUMBERS not in run.objections:
+            run.objections.append(_NO_NUMBERS)
+        are_right = np.equal(found, list(map(self._with_every_class.class_index, names))).tolist()
+        return list(map(Mark, are_right, method.are_sure(pictures)))
