@@ -48,7 +48,7 @@ _ROWS = (
     ("equal work", 224, "pgo-ben"),
 )
 
-Tower = tuple[str, int | None]  # a backbone's name and image size
+NameAndSize = tuple[str, int | None]  # of a backbone
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,9 @@ class Sample(NamedTuple):
             pixels = (to_pixels(each) for each in chain(*rest.values(), *shots.values()))
         return cls(shots, [np.ascontiguousarray(each.array()[..., ::-1]) for each in islice(pixels, _KEPT_FRAMES)])
 
-    def taught(self, home: Path, backbone: Tower, config: Config, learning: bool, every_layer: bool = False) -> Version:
+    def taught(
+        self, home: Path, backbone: NameAndSize, config: Config, learning: bool, every_layer: bool = False
+    ) -> Version:
         flags: dict[str, Any] = {key: getattr(config, key) for key in ("engine", "precision", "device_config")}
         with Classifier.create(home, self.shots, *backbone, **flags) as classifier:
             classifier.learn("bench", self.shots, method=None if learning else SUMS_ONLY, force=True)
@@ -80,17 +82,18 @@ class Sample(NamedTuple):
             return classifier.store.version()
 
 
-def home_backbone(home: Path | None, name: str | None, image_size: int | None) -> Tower:
+def home_backbone(home: Path | None, name: str | None, image_size: int | None) -> NameAndSize:
     if name is None and Home(home).exists():
         backbone = Home(home).active().backbone
         return backbone.name, image_size or backbone.image_size
     return name or DEFAULT_BACKBONE, image_size
 
 
-def run_benchmark(backbone: Tower, config: Config, sample: Sample, frames: int, learning: bool) -> dict[str, Any]:
+def run_benchmark(backbone: NameAndSize, config: Config, sample: Sample, frames: int, learning: bool) -> dict[str, Any]:
     device, skipped = load_device_config(config.device_config), list[str]()
 
-    def each_engine(purpose: Purpose, count: int, method: str | None = None) -> Iterator[dict[str, Any]]:
+    def each_engine(home: Path, version: Version, purpose: Purpose, count: int) -> Iterator[dict[str, Any]]:
+        method = DEFAULT_METHOD if purpose == "learning" else None
         wanted = ("text",) if method and version.backbone.has_text else ()
         for choice in candidates(purpose, device, config.engine, config.precision):
             if purpose == "inference" and config.precision not in ("auto", choice.precision):
@@ -106,8 +109,8 @@ def run_benchmark(backbone: Tower, config: Config, sample: Sample, frames: int, 
     with TemporaryDirectory() as scratch:
         home = Path(scratch, "home")
         version = sample.taught(home, backbone, config, learning)
-        engines = list(each_engine("inference", frames))
-        steps = list(each_engine("learning", _STEPS, DEFAULT_METHOD)) if learning else []
+        engines = list(each_engine(home, version, "inference", frames))
+        steps = list(each_engine(home, version, "learning", _STEPS)) if learning else []
     if not engines:
         raise EdgeFsdilError(f"No engine could be timed: {' '.join(skipped)}", "Run `edge-fsdil doctor`.")
     meter = telemetry.PowerMeter(device.power_rails)

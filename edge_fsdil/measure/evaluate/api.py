@@ -80,9 +80,9 @@ def evaluate(
     config = read_config(home_path(None if home is None else Path(home)), **flags)
     with nullcontext(out) if out else TemporaryDirectory() as place:
         evaluation = Evaluation(protocol, config, Path(place, "runs"), progress)
-        tower = evaluation.first.backbone
-        if "zero-shot" in kinds and not tower.has_text:
-            raise EdgeFsdilError(f"{tower.name} has no text tower, so it has no zero-shot.", "Leave that method out.")
+        loaded = evaluation.first.backbone
+        if "zero-shot" in kinds and not loaded.has_text:
+            raise EdgeFsdilError(f"{loaded.name} has no text tower, so it has no zero-shot.", "Leave that method out.")
         as_published = paper.backbone, paper.image_size, None, paper.usual_shots, Settings().changed(paper.settings)
         results = _described(evaluation, Path(folder), variants)
         results |= {"preset": preset, "shots": [count or "all" for count in counts], "seeds": seed_list}
@@ -92,7 +92,7 @@ def evaluate(
             if suffix:
                 log.info("%s%s:", name, suffix)
             runs = [evaluation.run(name, kinds[name], count, each) for each in seeded[suffix]]
-            as_run = tower.name, tower.image_size, protocol.base_shots, count, variants[suffix]
+            as_run = loaded.name, loaded.image_size, protocol.base_shots, count, variants[suffix]
             published = paper.published.get(name) if as_run == as_published else None
             by_shots.setdefault(str(count or "all"), {})[name + suffix] = _summary(runs) | {"published": published}
             results |= {
