@@ -1,4 +1,4 @@
-"""The methods that PGO-BEn's paper compares with. docs/evaluate.md lists where each departs from its own paper."""
+"""The methods that PGO-BEn's paper compares with. Each says where it departs from its own paper."""
 
 import copy
 import math
@@ -76,7 +76,10 @@ class L2p(Comparison):
 
 
 class DualPrompt(Comparison):
-    """Wang et al., 2022: a general prefix in layers 1-2, and in layers 3-5 the expert whose key is nearest."""
+    """Wang et al., 2022: a general prefix in layers 1-2, and in layers 3-5 the expert whose key is nearest.
+
+    Departure: a stage's key is not trained, but set to where the matching loss is least: along its mean query.
+    """
 
     GENERAL_LAYERS, ALL_LAYERS = 2, 5
     GENERAL_LENGTH = 3  # for keys, and as many for values
@@ -96,7 +99,7 @@ class DualPrompt(Comparison):
 
         layers = range(self.GENERAL_LAYERS, min(self.ALL_LAYERS, self.towers.layers))
         self.experts.append([self.new_tokens(2, math.ceil(self.used["prompt_length"] / 2), layer=at) for at in layers])
-        self.keys.append(F.normalize(self.queries(lesson).mean(dim=0), dim=0))  # where the matching loss is least
+        self.keys.append(F.normalize(self.queries(lesson).mean(dim=0), dim=0))
         self.fit(lesson, [*self.general, *self.experts[-1], *self.head.parameters], loss)
 
     def logits(self, images: Tensor) -> Tensor:
@@ -120,6 +123,7 @@ class SPrompt(Comparison):
     """Wang, Huang and Hong, 2022: prompts of its own for each stage, found again by the nearest centroid.
 
     On CLIP this is S-liPrompts, with a text context for each stage; without text, S-iPrompts, with a linear head.
+    Departures: the context is four tokens that start as "a photo of a", not 16 random ones. The rate is PGO-BEn's.
     """
 
     CENTROIDS = 5
@@ -168,7 +172,10 @@ def k_means(points: Tensor, count: int) -> Tensor:
 
 
 class CpPrompt(SPrompt):
-    """Feng et al., 2024: each stage trains a copy of the last one's common prompt, and a prefix in every layer."""
+    """Feng et al., 2024: each stage trains a copy of the last one's common prompt, and a prefix in every layer.
+
+    Departures: those of S-Prompts; and the text has only its context, with no prefixes.
+    """
 
     COMMON_LENGTH = 6
 
@@ -180,7 +187,8 @@ class CpPrompt(SPrompt):
 class CodaPrompt(Comparison):
     """Smith et al., 2023: in layers 1-5, the prefix is Σ cos(query ⊙ A, K) P over all components.
 
-    Each stage adds its share of them, and freezes the earlier ones. With `start=neutral` the sum joins neutral tokens.
+    Each stage adds its share of them, and freezes the earlier ones. Departures: the orthogonality penalty is the mean
+    square of B Bᵀ − I, not its norm; and with `start=neutral` the sum is added to fixed neutral tokens.
     """
 
     LAYERS = 5
@@ -225,6 +233,7 @@ class InfLora(Comparison):
     """Liang and Li, 2024: each stage adds A B to every layer's key and value weights, and trains only A.
 
     B is fixed beforehand: the main directions of the stage's inputs that lie outside the space of the earlier stages'.
+    Departure: that space is kept as in GPM, where DualGPM keeps its complement once that is smaller.
     """
 
     RANK = 10
@@ -295,6 +304,8 @@ class DyTox(Comparison):
     """Douillard et al., 2022: one task-attention block reads the patches once for each stage's token and head.
 
     The loss is (1 − α) binary cross-entropy + α distillation from the last stage's model; α is the old heads' share.
+    Departures: the frozen tower stands in for the self-attention blocks, which the paper trains from scratch. No
+    pictures are rehearsed, so there is no divergence loss. Heads that know the same class are averaged.
     """
 
     defaults = {"learning_rate": 0.0005}
