@@ -20,7 +20,7 @@ RUN python3 -m venv /opt/venv \
 # The last two are named since the package leaves them out under a Jetson's kernel, which a build there shares.
 COPY . /opt/edge-fsdil
 RUN pip install --constraint /opt/constraints.txt /opt/edge-fsdil onnxruntime opencv-python-headless \
-    && python3 -m edge_fsdil.measure.checks.libraries
+    && python3 -m edge_fsdil.measure.doctor.libraries
 
 # The variable outranks site.toml, so the server and its health check cannot disagree.
 ENV EDGE_FSDIL_PORT=8321

@@ -25,10 +25,10 @@ from edge_fsdil.site.status import SiteStatus, Status
 from edge_fsdil.watching.states import Reading
 
 if TYPE_CHECKING:
-    from edge_fsdil.measure.api import evaluate
-    from edge_fsdil.measure.comparisons.comparison import Comparison
+    from edge_fsdil.measure.evaluate.api import evaluate
+    from edge_fsdil.measure.evaluate.comparison import Comparison
 
-_LAZY = {"Comparison": "edge_fsdil.measure.comparisons.comparison", "evaluate": "edge_fsdil.measure.api"}
+_LAZY = {"Comparison": "edge_fsdil.measure.evaluate.comparison", "evaluate": "edge_fsdil.measure.evaluate.api"}
 
 __all__ = [
     "Classifier",

@@ -35,7 +35,7 @@ class Machine:
             (folder / "bin" / name).chmod(0o755)
         shutil.copy(ROOT / "tests/doubles/fake_pip.py", self.modules / "pip.py")
         shutil.copytree(ROOT / "tools", folder / "checkout/tools")
-        (checks := self.modules / "edge_fsdil/measure/checks").mkdir(parents=True)
+        (checks := self.modules / "edge_fsdil/measure/doctor").mkdir(parents=True)
         (checks / "libraries.py").write_text(CHECKS)
         (self.modules / "edge_fsdil/__init__.py").touch()
         (self.modules / "edge_fsdil/__main__.py").write_text("raise SystemExit('doctor found a problem')")

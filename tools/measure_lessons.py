@@ -26,7 +26,7 @@ from PIL import Image
 from edge_fsdil import Classifier
 from edge_fsdil.classifier.transfer import merge_versions
 from edge_fsdil.core.arrays import Array, chunks
-from edge_fsdil.measure.protocol import Stage, domain_protocol
+from edge_fsdil.measure.evaluate.protocol import Stage, domain_protocol
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.drawn import gate_picture

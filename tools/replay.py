@@ -33,7 +33,7 @@ from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.learning.next_version import learn
 from edge_fsdil.learning.regions import with_found_region
-from edge_fsdil.measure.protocol import Mark, Stage, domain_protocol, outcomes, owners_part
+from edge_fsdil.measure.evaluate.protocol import Mark, Stage, domain_protocol, outcomes, owners_part
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.folders import subfolders

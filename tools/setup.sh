@@ -9,7 +9,7 @@ cpu_index=https://download.pytorch.org/whl/cpu
 
 pip_install() { bash tools/pip_install.sh "$venv" "$@"; }
 
-check() { "$venv/bin/python" -m edge_fsdil.measure.checks.libraries "$@"; }
+check() { "$venv/bin/python" -m edge_fsdil.measure.doctor.libraries "$@"; }
 
 # The installed torch and torchvision, a line each, such as torch-2.13.0+cpu.
 torch_builds() { { compgen -G "$venv/lib/*/site-packages/torch*.dist-info" || true; } | sed -nE 's,.*/(torch(vision)?-.*)\.dist-info,\1,p'; }

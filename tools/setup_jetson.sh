@@ -111,6 +111,6 @@ pip_install --editable . onnxruntime
 "$python" -m edge_fsdil doctor || true # its findings name their own cures, and most do not concern the install
 compute_on_gpu || fail "torch cannot compute on the GPU. Run \`sudo usermod -aG video,render \$USER\`, log in again and" \
     "repeat this script; if that is not it, set TORCH_INDEX to an index with a torch for this board."
-"$python" -m edge_fsdil.measure.checks.libraries install torchvision backbones pyav ||
+"$python" -m edge_fsdil.measure.doctor.libraries install torchvision backbones pyav ||
     fail "The install does not work. Follow the advice above, and repeat this script."
 touch "$venv/jetson-ready"

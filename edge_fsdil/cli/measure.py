@@ -54,7 +54,7 @@ def evaluate(
     counts = _numbers(shots, "--shots", least=1) if shots else []
     seed_list = _numbers(seeds, "--seeds", least=0)
     settings = {"epochs": epochs} | {key: words(values) for key, values in options.pairs(assignments).items()}
-    from edge_fsdil.measure import api
+    from edge_fsdil.measure.evaluate import api
 
     with progress_bar() as progress:
         results = api.evaluate(
@@ -136,7 +136,7 @@ def bench(
         raise BadParameter("--plot takes a .png, .svg or .pdf file in a folder that exists.")
     if compare and (backbone or image_size or plot):
         raise BadParameter("--compare has its own backbone and sizes, and draws no plot.")
-    from edge_fsdil.measure.benchmark import Sample, home_backbone, run_benchmark, run_comparison
+    from edge_fsdil.measure.bench.benchmark import Sample, home_backbone, run_benchmark, run_comparison
 
     config, sample = read_config(home_path(home), **engines.settings), Sample.of(folder, video)
     if compare:
@@ -201,10 +201,10 @@ def doctor(
     image_size: ImageSize = None,
 ) -> None:
     """Check this device and name each cure. The report holds no passwords, so it can go into a bug tracker."""
-    from edge_fsdil.measure.checks.libraries import library_checks
-    from edge_fsdil.measure.checks.machine import machine_checks
-    from edge_fsdil.measure.checks.storage import site_checks
-    from edge_fsdil.measure.doctor import Checks, Finding, examine
+    from edge_fsdil.measure.doctor.libraries import library_checks
+    from edge_fsdil.measure.doctor.device import machine_checks
+    from edge_fsdil.measure.doctor.device import site_checks
+    from edge_fsdil.measure.doctor.findings import Checks, Finding, examine
 
     config, home, findings = Config(), where.folder, []
     stored: Checks = {}
@@ -218,8 +218,8 @@ def doctor(
         findings.append(Finding("settings", "problem", error.cause, error.next_step))
     findings += examine({**machine_checks(config), **library_checks(), **stored})
     if self_test:
-        from edge_fsdil.measure.benchmark import home_backbone
-        from edge_fsdil.measure.self_test import self_test as test_engines
+        from edge_fsdil.measure.bench.benchmark import home_backbone
+        from edge_fsdil.measure.doctor.device import self_test as test_engines
         from edge_fsdil.model.loading import obtain_backbone
 
         try:

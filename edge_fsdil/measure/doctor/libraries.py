@@ -23,7 +23,7 @@ from edge_fsdil.engines import hardware
 from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.engines.onnx_runtime import CUDA_PROVIDER
 from edge_fsdil.engines.table import ENGINES
-from edge_fsdil.measure.doctor import Checks, Notes, examine, ok, problem, warning
+from edge_fsdil.measure.doctor.findings import Checks, Notes, examine, ok, problem, warning
 from edge_fsdil.pictures.pixels import has_gstreamer, opencv
 from edge_fsdil.pictures.video import open_container, video_pixels
 

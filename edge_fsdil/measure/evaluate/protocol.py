@@ -15,12 +15,15 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_key
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.folders import class_folders, subfolders
+from edge_fsdil.workbench.shots import choose_shots
 
 OUTCOMES = ("right", "unknown", "wrong")
+_MOST_ANSWERED = 120  # of a stage's test pictures, in the owner's protocol
 
 Item = TypeVar("Item")
 Pictures = dict[str, list[Any]]  # paths or arrays, by class name
-_MOST_ANSWERED = 120  # of a stage's test pictures, in the owner's protocol
+Tests = list[tuple[Any, str]]  # pictures and their labels
+Matrix = list[list[float]]  # accuracies: a row after each stage, with a column for each so far
 
 
 @dataclass(frozen=True)
@@ -30,22 +33,19 @@ class Stage:
     test: Pictures
 
     @property
-    def tests(self) -> list[tuple[Any, str]]:
+    def tests(self) -> Tests:
         """Each test picture with its label, files in the order of their paths."""
         labelled = [(picture, name) for name, own in self.test.items() for picture in own]
         return sorted(labelled) if all(isinstance(picture, Path) for picture, _ in labelled) else labelled
 
     def owners_shots(self, shots: int | None, seed: int) -> Pictures:
         """The draw of the owner's protocol, which any program can repeat."""
-
-        def drawn(own: list[Any]) -> list[Any]:
+        drawn = {}
+        for name, own in self.train.items():
             ordered = sorted(own) if all(isinstance(picture, Path) for picture in own) else own
-            return [
-                ordered[at]
-                for at in sorted(random.Random(seed).sample(range(len(own)), min(shots or len(own), len(own))))
-            ]
-
-        return {name: drawn(own) for name, own in self.train.items()}
+            places = random.Random(seed).sample(range(len(own)), min(shots or len(own), len(own)))
+            drawn[name] = [ordered[place] for place in sorted(places)]
+        return drawn
 
 
 def owners_part(tests: Sequence[Item]) -> Sequence[Item]:
@@ -57,14 +57,16 @@ class Mark(NamedTuple):
     is_right: bool  # its best guess
     is_known: bool = True
 
+    @property
+    def outcome(self) -> str:
+        if not self.is_known:
+            return "unknown"
+        return "right" if self.is_right else "wrong"
+
 
 def outcomes(stages: Sequence[Sequence[Mark]]) -> dict[str, float]:
     """What the owner gets, in percent. Stages count equally."""
-    kinds = [
-        ["unknown" if not mark.is_known else "right" if mark.is_right else "wrong" for mark in own]
-        for own in stages
-        if own
-    ]
+    kinds = [[mark.outcome for mark in own] for own in stages if own]
     return {kind: round(100 * fmean([own.count(kind) / len(own) for own in kinds] or [0]), 2) for kind in OUTCOMES}
 
 
@@ -76,6 +78,7 @@ class Protocol:
     settings: dict[str, Any] = field(default_factory=dict)
     published: dict[str, dict[str, float]] = field(default_factory=dict)  # by method; at 4 shots for domains
     image_size: int | None = None
+    base_shots: int | None = None  # of the first domain. With them, the draws are those of the owner's protocol
 
     @property
     def usual_shots(self) -> int | None:
@@ -93,11 +96,16 @@ class Protocol:
                         digest.update(_described(picture) if isinstance(picture, Path) else picture.tobytes())
         return digest.hexdigest()[:16]
 
-    def classes_of(self, stage: Stage) -> list[str]:
-        """The classes that exist from this stage on and did not before it."""
-        if not self.adds_classes and stage is not self.stages[0]:
+    def drawn(self, index: int, shots: int | None, seed: int) -> Pictures:
+        """What a stage is taught."""
+        stage, count = self.stages[index], shots if index or self.adds_classes else self.base_shots
+        return stage.owners_shots(count, seed) if self.base_shots else choose_shots(stage.train, count, seed)[0]
+
+    def new_classes(self, index: int) -> list[str]:
+        """Those that exist from this stage on and did not before it."""
+        if index and not self.adds_classes:
             return []
-        sources = [stage] if self.adds_classes else self.stages
+        sources = [self.stages[index]] if self.adds_classes else self.stages
         return list({name_key(name): name for source in sources for name in (*source.train, *source.test)}.values())
 
 
@@ -139,16 +147,13 @@ def class_protocol(folder: Path, tasks: int) -> Protocol:
     return Protocol(class_stages(class_folders(folder / "train"), class_folders(folder / "test"), tasks), True)
 
 
-Matrix = list[list[float]]
-
-
 def average_accuracy(matrix: Matrix) -> float:
-    """AA*: the mean of the rows' means."""
+    """AA*, equations 7 and 8: the mean of the rows' means."""
     return fmean(fmean(row) for row in matrix)
 
 
 def retained_accuracy(matrix: Matrix) -> float | None:
-    """FA*: over every stage but the last, the mean of its accuracies after later stages. Higher is better."""
+    """FA*, equations 9 and 10: over every stage but the last, the mean of its accuracies after later stages."""
     columns = [fmean(row[stage] for row in matrix[stage + 1 :]) for stage in range(len(matrix) - 1)]
     return fmean(columns) if columns else None
 

@@ -2,36 +2,24 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edge_fsdil.core.arrays import chunks
-from edge_fsdil.measure.comparisons.towers import FrozenTowers
+from edge_fsdil.core.arrays import Array, chunks
+from edge_fsdil.measure.evaluate.towers import FrozenTowers
 from edge_fsdil.pictures.crops import Picture, prepare
-from edge_fsdil.prompts.augment import Views
-from edge_fsdil.prompts.optimizer import Schedule
-from edge_fsdil.prompts.pgo_ben import usual_schedule
+from edge_fsdil.prompts.batches import Batches
 from edge_fsdil.prompts.prompt_model import MASKED
+from edge_fsdil.prompts.task import Trainer
 from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Progress
 
 _READ_AT_ONCE = 16
 _KEPT_QUERIES = 100_000
-
-
-@dataclass(frozen=True)
-class Experiment:
-    open_towers: Callable[[], FrozenTowers]
-    settings: Settings
-    class_names: list[str]  # of all stages, in the order in which they arrive
-    stages: int
-    image_size: int
-    progress: Progress
 
 
 class Comparison:
@@ -45,13 +33,11 @@ class Comparison:
     decays = True  # whether the rate in `fit` follows a warm-up and a cosine
     spread = 0.02  # the standard deviation of `new_tokens` with start=random
 
-    def __init__(self, experiment: Experiment) -> None:
-        self._experiment, self.settings = experiment, experiment.settings
-        self.class_names, self.classes, self.stages = (
-            experiment.class_names,
-            len(experiment.class_names),
-            experiment.stages,
-        )
+    def __init__(
+        self, towers: Callable[[], FrozenTowers], settings: Settings, names: list[str], stages: int, progress: Progress
+    ) -> None:
+        self._open_towers, self.settings, self.stages, self._progress = towers, settings, stages, progress
+        self.class_names, self.classes = names, len(names)  # of all stages, in the order in which they arrive
         self.used = self.settings.filled(self.defaults)  # `fit` adds the schedule
         self.stage, self.arrived = 0, self.classes  # the stage's index, and how many classes exist by then
         self._queries: dict[bytes, Tensor] = {}
@@ -68,8 +54,8 @@ class Comparison:
 
     def predict(self, pictures: Sequence[Picture]) -> list[int]:
         """A method that prepares pictures itself replaces this, and needs no `logits`."""
-        images = np.stack([prepare(picture, self._experiment.image_size) for picture in pictures])
-        logits = self.logits(torch.tensor(images, device=self.towers.device))[:, : self.arrived]
+        images = np.stack([prepare(picture, self.towers.image_size) for picture in pictures])
+        logits = self.logits(self._on_device(images))[:, : self.arrived]
         return torch.where(logits.isnan().any(dim=1), -1, logits.argmax(dim=1)).tolist()
 
     def are_sure(self, pictures: Sequence[Picture]) -> list[bool]:
@@ -78,12 +64,12 @@ class Comparison:
 
     @property
     def towers(self) -> FrozenTowers:
-        return self._experiment.open_towers()
+        return self._open_towers()
 
     def batches(self, lesson: Shots) -> Iterator[tuple[Tensor, Tensor]]:
         """Each picture once and unvaried, with its label."""
-        views = Views(lesson, self.settings, self.towers.device)
-        return (views.batch(0, np.arange(len(lesson))[part]) for part in chunks(len(lesson), _READ_AT_ONCE))
+        for part in chunks(len(lesson), _READ_AT_ONCE):
+            yield self._on_device(lesson.batch(range(len(lesson))[part])), self._on_device(lesson.labels[part])
 
     def query(self, images: Tensor) -> Tensor:
         """The plain tower's unit embeddings. A picture goes through it only once."""
@@ -109,27 +95,19 @@ class Comparison:
         return self.parameter(neutral[torch.arange(shape[-1]) % len(neutral)] + 0.3 * neutral.std() * noise)
 
     def fit(
-        self,
-        lesson: Shots,
-        parameters: Sequence[Tensor],
-        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        self, lesson: Shots, parameters: Sequence[Tensor], loss: Callable[[Tensor, Tensor], Tensor] | None = None
     ) -> None:
         """Descend on loss(images, labels), with the same views and batches as PGO-BEn. By default, on cross-entropy."""
-        self.used = self.settings.filled(usual_schedule(len(lesson)) | self.defaults)
-        schedule = Schedule(
-            len(lesson), self.used["epochs"], self.used["batch"], self.settings, self._experiment.progress
-        )
-        views = Views(lesson, self.settings, self.towers.device)
+        self.used = self.settings.filled(Trainer.schedule(len(lesson)) | self.defaults)
         optimizer = self.optimizer(parameters, self.used["learning_rate"])
         rate = optimizer.param_groups[0]["lr"]
-        for step, (view, indices) in enumerate(schedule):
-            images, labels = views.batch(view, indices)
+        for images, labels, _, decay in Batches(lesson, self.settings, self.used, self.towers.device, self._progress):
             value = loss(images, labels) if loss else self.cross_entropy(self.logits(images), labels, lesson)
             size = value.detach().abs().clamp(min=1e-4)  # a small loss would underflow in an FP16 tower
             gradients = torch.autograd.grad(value / size, parameters, allow_unused=True)
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = None if gradient is None else gradient * size
-            optimizer.param_groups[0]["lr"] = rate * (schedule.rate_factor(step) if self.decays else 1)
+            optimizer.param_groups[0]["lr"] = rate * decay if self.decays else rate
             optimizer.step()
 
     def optimizer(self, parameters: Sequence[Tensor], rate: float) -> torch.optim.Optimizer:
@@ -137,23 +115,13 @@ class Comparison:
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, lesson: Shots) -> Tensor:
         """With `mask_absent`, among the lesson's own classes."""
-        is_out = np.arange(self.classes) >= self.arrived
-        if self.settings.mask_absent and len(lesson.present) > 1:
-            is_out = ~np.isin(np.arange(self.classes), lesson.present)
-        return F.cross_entropy(logits.masked_fill(torch.tensor(is_out, device=logits.device), MASKED), labels)
+        masks_absent = self.settings.mask_absent and len(lesson.present) > 1
+        is_out = self.absent(lesson) if masks_absent else self._on_device(np.arange(self.classes) >= self.arrived)
+        return F.cross_entropy(logits.masked_fill(is_out, MASKED), labels)
 
+    def absent(self, lesson: Shots) -> Tensor:
+        """[classes]"""
+        return self._on_device(~np.isin(np.arange(self.classes), lesson.present))
 
-class LinearHead:
-    """The papers' classifier on the embedding. On CLIP it starts as the zero-shot one, as the other methods do."""
-
-    def __init__(self, method: Comparison) -> None:
-        self._towers = method.towers
-        self.parameters = [
-            method.parameter(torch.zeros(method.classes, method.towers.embedding_width)),
-            method.parameter(torch.zeros(method.classes)),
-        ]
-
-    def __call__(self, embeddings: Tensor) -> Tensor:
-        towers = self._towers
-        logits = F.linear(towers.embedding_width**0.5 * embeddings, *self.parameters)  # a class token's length
-        return logits + towers.logit_scale * embeddings @ towers.zero_shot.T if towers.has_text else logits
+    def _on_device(self, array: Array) -> Tensor:
+        return torch.tensor(array, device=self.towers.device)

@@ -16,7 +16,7 @@ from PIL import ImageOps
 from torch import Tensor, nn
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.measure.comparisons.comparison import Comparison
+from edge_fsdil.measure.evaluate.comparison import Comparison
 from edge_fsdil.model.backbone import SMALL_BACKBONE
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
 from edge_fsdil.model.loading import load_weights, obtain_backbone
@@ -144,7 +144,8 @@ class VisionState(Peer):
         def loss() -> Tensor:
             optimizer.zero_grad()
             missed = F.cross_entropy(head(features), labels, balance, reduction="sum")
-            (total := missed + penalty / VisionState.C * head.weight.square().sum()).backward()
+            total = missed + penalty / VisionState.C * head.weight.square().sum()
+            total.backward()
             return total
 
         optimizer.step(loss)

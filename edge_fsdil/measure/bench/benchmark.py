@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain, islice
@@ -28,12 +28,12 @@ from edge_fsdil.engines.device_config import DeviceConfig, load_device_config
 from edge_fsdil.engines.interface import Choice, Purpose, Recipe
 from edge_fsdil.engines.selection import candidates, passing_verdict, require_library, select
 from edge_fsdil.measure import telemetry
-from edge_fsdil.measure.timing import AT_ONCE, Timing
+from edge_fsdil.measure.bench.timing import AT_ONCE, Timing
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE, PAPERS_BACKBONE
 from edge_fsdil.model.readout import HALF, blocks_of
 from edge_fsdil.pictures.crops import Picture, to_pixels
 from edge_fsdil.pictures.drawn import STATES, gate_picture
-from edge_fsdil.pictures.folders import read_examples
+from edge_fsdil.pictures.examples import read_examples
 from edge_fsdil.pictures.video import recording_frames
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.store import Home
@@ -47,6 +47,8 @@ _ROWS = (
     ("every layer", DEFAULT_SIZE, DEFAULT_METHOD),
     ("equal work", 224, "pgo-ben"),
 )
+
+NameAndSize = tuple[str, int | None]  # of a backbone
 
 log = logging.getLogger(__name__)
 
@@ -69,58 +71,53 @@ class Sample(NamedTuple):
         return cls(shots, [np.ascontiguousarray(each.array()[..., ::-1]) for each in islice(pixels, _KEPT_FRAMES)])
 
     def taught(
-        self,
-        home: Path,
-        backbone: str,
-        size: int | None,
-        config: Config,
-        every_layer: bool = False,
-        method: str | None = None,
+        self, home: Path, backbone: NameAndSize, config: Config, learning: bool, every_layer: bool = False
     ) -> Version:
         flags: dict[str, Any] = {key: getattr(config, key) for key in ("engine", "precision", "device_config")}
-        with Classifier.create(home, self.shots, backbone, size, **flags) as classifier:
-            classifier.learn("bench", self.shots, method=method, force=True)
+        with Classifier.create(home, self.shots, *backbone, **flags) as classifier:
+            classifier.learn("bench", self.shots, method=None if learning else SUMS_ONLY, force=True)
             if every_layer:  # which any correction needs
                 name, (shot, *_) = next(iter(self.shots.items()))
                 classifier.correct(shot, name)
             return classifier.store.version()
 
 
-def home_backbone(home: Path | None, name: str | None, image_size: int | None) -> tuple[str, int | None]:
+def home_backbone(home: Path | None, name: str | None, image_size: int | None) -> NameAndSize:
     if name is None and Home(home).exists():
         backbone = Home(home).active().backbone
         return backbone.name, image_size or backbone.image_size
     return name or DEFAULT_BACKBONE, image_size
 
 
-def run_benchmark(
-    backbone: tuple[str, int | None], config: Config, sample: Sample, frames: int, learning: bool
-) -> dict[str, Any]:
-    device, results = load_device_config(config.device_config), {"engines": [], "learning": [], "skipped": list[Any]()}
-    purposes: list[Purpose] = ["inference", "learning"] if learning else ["inference"]
+def run_benchmark(backbone: NameAndSize, config: Config, sample: Sample, frames: int, learning: bool) -> dict[str, Any]:
+    device, skipped = load_device_config(config.device_config), list[str]()
+
+    def each_engine(home: Path, version: Version, purpose: Purpose, count: int) -> Iterator[dict[str, Any]]:
+        method = DEFAULT_METHOD if purpose == "learning" else None
+        wanted = ("text",) if method and version.backbone.has_text else ()
+        for choice in candidates(purpose, device, config.engine, config.precision):
+            if purpose == "inference" and config.precision not in ("auto", choice.precision):
+                continue
+            try:
+                require_library(choice)
+                passing_verdict(Recipe(version.backbone, choice, purpose, device, wanted))
+                log.info("Timing %s with %s.", purpose, choice)
+                yield msgspec.structs.asdict(choice) | _time_ours(home, choice, device, sample, count, method)
+            except EdgeFsdilError as error:
+                skipped.append(f"{purpose} with {choice}: {error.cause}")
+
     with TemporaryDirectory() as scratch:
-        version = sample.taught(
-            home := Path(scratch, "home"), *backbone, config, method=None if learning else SUMS_ONLY
-        )
-        for purpose in purposes:
-            key = "learning" if purpose == "learning" else "engines"
-            count, method = (_STEPS, DEFAULT_METHOD) if purpose == "learning" else (frames, None)
-            for choice in candidates(purpose, device, config.engine, config.precision):
-                if purpose == "inference" and config.precision not in ("auto", choice.precision):
-                    continue
-                try:
-                    require_library(choice)
-                    wanted = ("text",) if method and version.backbone.has_text else ()
-                    passing_verdict(Recipe(version.backbone, choice, purpose, device, wanted))
-                    log.info("Timing %s with %s.", purpose, choice)
-                    timings = _time_ours(home, choice, device, sample, count, method)
-                    results[key].append(msgspec.structs.asdict(choice) | timings)
-                except EdgeFsdilError as error:
-                    results["skipped"].append(f"{purpose} with {choice}: {error.cause}")
-    if not results["engines"]:
-        raise EdgeFsdilError(f"No engine could be timed: {' '.join(results['skipped'])}", "Run `edge-fsdil doctor`.")
+        home = Path(scratch, "home")
+        version = sample.taught(home, backbone, config, learning)
+        engines = list(each_engine(home, version, "inference", frames))
+        steps = list(each_engine(home, version, "learning", _STEPS)) if learning else []
+    if not engines:
+        raise EdgeFsdilError(f"No engine could be timed: {' '.join(skipped)}", "Run `edge-fsdil doctor`.")
     meter = telemetry.PowerMeter(device.power_rails)
-    return dict[str, Any](results) | {
+    return {
+        "engines": engines,
+        "learning": steps,
+        "skipped": skipped,
         "backbone": version.backbone.name,
         "image_size": version.backbone.image_size,
         "layers": _layers(version),
@@ -153,24 +150,16 @@ def run_comparison(config: Config, sample: Sample, frames: int, learning: bool) 
             if name
         }
         steps = {"open_clip": partial(_time_peer, order | {"work": "step", "count": _COMPARED_STEPS}, sample)}
+        purposes: list[Purpose] = ["inference", "learning"] if learning else ["inference"]
         layers, stops_early = dict[str, int](), False
         for name, size, method in _ROWS:
             if name == "every layer" and not stops_early:  # the default has shown that already
                 continue
-            version = sample.taught(
-                home := Path(scratch, name),
-                PAPERS_BACKBONE,
-                size,
-                config,
-                bool(layers),
-                None if learning else SUMS_ONLY,
-            )
+            home = Path(scratch, name)
+            version = sample.taught(home, (PAPERS_BACKBONE, size), config, learning, name != "default settings")
             stops_early = version.graph == HALF
-            purposes: list[Purpose] = ["inference", "learning"] if learning else ["inference"]
-            chosen = [
-                select(version.backbone, each, device, config.engine, config.precision).recipe.choice
-                for each in purposes
-            ]
+            towers = (select(version.backbone, each, device, config.engine, config.precision) for each in purposes)
+            chosen = [each.recipe.choice for each in towers]
             runs[name] = partial(_time_ours, home, chosen[0], device, sample, frames)
             steps[name] = partial(_time_ours, home, chosen[-1], device, sample, _COMPARED_STEPS, method)
             engines[name], layers[name] = list(map(str, chosen)), _layers(version)
@@ -207,7 +196,7 @@ def _time_ours(
     device_file.write_text(tomlkit.dumps(msgspec.to_builtins(msgspec.structs.replace(device, device=choice.device))))
     options = {"engine": choice.engine, "precision": choice.precision, "device_config": str(device_file)}
     order = Timing(home, options, sample.frames, count, method)
-    return Child("edge_fsdil.measure.timing:time_order", order, "The timing").result(dict)
+    return Child("edge_fsdil.measure.bench.timing:time_order", order, "The timing").result(dict)
 
 
 def _time_peer(order: dict[str, Any], sample: Sample) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
@@ -19,13 +20,12 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.paths import home_path
 from edge_fsdil.core.release import release
-from edge_fsdil.measure.comparisons.comparison import Comparison
-from edge_fsdil.measure.comparisons.table import Given, find_method
-from edge_fsdil.measure.evaluation import Evaluation, Plan, Run
+from edge_fsdil.measure.evaluate.evaluation import Evaluation, Run
+from edge_fsdil.measure.evaluate.presets import preset_protocol
+from edge_fsdil.measure.evaluate.protocol import METRICS, OUTCOMES, Protocol, class_protocol, domain_protocol
+from edge_fsdil.measure.evaluate.reuse import source_digest
+from edge_fsdil.measure.evaluate.table import Given, find_method
 from edge_fsdil.measure.plots import plot_evaluation
-from edge_fsdil.measure.presets import preset_protocol
-from edge_fsdil.measure.protocol import METRICS, OUTCOMES, Protocol, class_protocol, domain_protocol
-from edge_fsdil.measure.reuse import source_digest
 from edge_fsdil.site.config import read_config
 from edge_fsdil.versions.version import DEFAULT_METHOD
 from edge_fsdil.workbench.settings import Settings
@@ -63,28 +63,37 @@ def evaluate(
     given = [*counts, *([] if base_shots is None else [base_shots])]
     if not seed_list or not all(isinstance(count, int) and count > 0 for count in given):
         raise EdgeFsdilError("Shots are whole numbers from 1 up, and a seed is needed.", "Correct them.")
-    protocol = _protocol(Path(folder), domains, tasks, preset)
-    kinds = _methods(_listed(methods) or list(protocol.published) or [DEFAULT_METHOD])
-    common, variants = _swept(Settings().changed(protocol.settings), settings or {})
+    paper = _protocol(Path(folder), domains, tasks, preset)
+    wanted = _listed(methods) or list(paper.published) or [DEFAULT_METHOD]
+    kinds, counts = dict(map(find_method, wanted)), counts or [paper.usual_shots]
+    if len(kinds) < len(wanted):
+        raise EdgeFsdilError("Two of the methods have the same name.", "Rename one of their classes.")
+    variants = _swept(Settings().changed(paper.settings), settings or {})
     seeded = {suffix: [own.changed({"seed": seed}) for seed in seed_list] for suffix, own in variants.items()}
-    size = image_size or (protocol.image_size if backbone in (None, protocol.backbone) else None)
-    counts, base_shots = counts or [protocol.usual_shots], None if protocol.adds_classes else base_shots
-    plan = Plan(list(kinds), counts, base_shots, seed_list, backbone or protocol.backbone, size, common)
+    protocol = replace(
+        paper,
+        backbone=backbone or paper.backbone,
+        image_size=image_size or (paper.image_size if backbone in (None, paper.backbone) else None),
+        base_shots=None if paper.adds_classes else base_shots,
+    )
     flags = {"engine": engine, "precision": precision, "device_config": device_config}
     config = read_config(home_path(None if home is None else Path(home)), **flags)
     with nullcontext(out) if out else TemporaryDirectory() as place:
-        evaluation = Evaluation(protocol, plan, config, Path(place, "runs"), progress)
-        if "zero-shot" in kinds and not evaluation.first.backbone.has_text:
-            raise EdgeFsdilError(
-                f"{plan.backbone} has no text tower, so it has no zero-shot.", "Leave that method out."
-            )
-        results, rows = _described(evaluation, Path(folder), preset, variants), [*product(counts, kinds, variants)]
+        evaluation = Evaluation(protocol, config, Path(place, "runs"), progress)
+        loaded = evaluation.first.backbone
+        if "zero-shot" in kinds and not loaded.has_text:
+            raise EdgeFsdilError(f"{loaded.name} has no text tower, so it has no zero-shot.", "Leave that method out.")
+        as_published = paper.backbone, paper.image_size, None, paper.usual_shots, Settings().changed(paper.settings)
+        results = _described(evaluation, Path(folder), variants)
+        results |= {"preset": preset, "shots": [count or "all" for count in counts], "seeds": seed_list}
+        rows = list(product(counts, kinds, variants))
         by_shots: dict[str, Any] = {}
         for done, (count, name, suffix) in enumerate(rows, 1):
             if suffix:
                 log.info("%s%s:", name, suffix)
             runs = [evaluation.run(name, kinds[name], count, each) for each in seeded[suffix]]
-            published = _published(evaluation, name, count, variants[suffix])
+            as_run = loaded.name, loaded.image_size, protocol.base_shots, count, variants[suffix]
+            published = paper.published.get(name) if as_run == as_published else None
             by_shots.setdefault(str(count or "all"), {})[name + suffix] = _summary(runs) | {"published": published}
             results |= {
                 "learning_engine": str(evaluation.bench.choice) if evaluation.bench.choice else None,
@@ -110,34 +119,18 @@ def _protocol(folder: Path, domains: Sequence[str] | None, tasks: int | None, pr
     return domain_protocol(folder, _listed(domains or ())) if tasks is None else class_protocol(folder, tasks)
 
 
-def _methods(given: list[Given]) -> dict[str, type[Comparison] | None]:
-    kinds = dict(map(find_method, given))
-    if len(kinds) < len(given):
-        raise EdgeFsdilError("Two of the methods have the same name.", "Rename one of their classes.")
-    return kinds
-
-
-def _swept(start: Settings, given: Mapping[str, Any]) -> tuple[Settings, dict[str, Settings]]:
-    """The settings that all runs have, and every combination of the swept ones by what it adds to a method's name."""
+def _swept(start: Settings, given: Mapping[str, Any]) -> dict[str, Settings]:
+    """Every combination of the given settings, by what its swept ones add to a method's name."""
     if "seed" in given:
         raise EdgeFsdilError("`evaluate` takes no setting `seed`.", "Give its seeds with --seeds.")
     lists = {key: _listed(values) for key, values in given.items()}
-    swept = {key: values for key, values in lists.items() if len(values) != 1}
-    if not 0 < (count := math.prod(map(len, swept.values()))) <= MOST_COMBINATIONS:
+    if not 0 < (count := math.prod(map(len, lists.values()))) <= MOST_COMBINATIONS:
         raise EdgeFsdilError(
             f"The settings make {count:,} combinations, and 1 to {MOST_COMBINATIONS} are allowed.", "Change the lists."
         )
-    common = start.changed({key: values[0] for key, values in lists.items() if key not in swept})
-    choices = (dict(zip(swept, values, strict=True)) for values in product(*swept.values()))
-    return common, {"".join(f" {key}={value}" for key, value in own.items()): common.changed(own) for own in choices}
-
-
-def _published(evaluation: Evaluation, name: str, shots: int | None, settings: Settings) -> dict[str, float] | None:
-    """The paper's figures, if this run has the paper's backbone, size, shots and settings."""
-    protocol, backbone = evaluation.protocol, evaluation.first.backbone
-    ours = backbone.name, backbone.image_size, shots, settings
-    theirs = protocol.backbone, protocol.image_size, protocol.usual_shots, Settings().changed(protocol.settings)
-    return protocol.published.get(name) if ours == theirs and evaluation.plan.base_shots is None else None
+    swept = [key for key, values in lists.items() if len(values) > 1]
+    choices = (dict(zip(lists, values, strict=True)) for values in product(*lists.values()))
+    return {"".join(f" {key}={own[key]}" for key in swept): start.changed(own) for own in choices}
 
 
 def _summary(runs: list[Run]) -> dict[str, Any]:
@@ -154,19 +147,16 @@ def _summary(runs: list[Run]) -> dict[str, Any]:
     }
 
 
-def _described(
-    evaluation: Evaluation, folder: Path, preset: str | None, variants: dict[str, Settings]
-) -> dict[str, Any]:
-    """All that it takes to run it again. Each run has the settings that methods choose for themselves."""
-    plan, stages, backbone = evaluation.plan, evaluation.protocol.stages, evaluation.first.backbone
+def _described(evaluation: Evaluation, folder: Path, variants: dict[str, Settings]) -> dict[str, Any]:
+    """What it ran on. Each run has the settings that methods choose for themselves."""
+    stages, backbone = evaluation.protocol.stages, evaluation.first.backbone
     values = {key: _listed([getattr(own, key) for own in variants.values()]) for key in Settings.__struct_fields__}
     return {
         "version": release(),
         "source": source_digest(),
-        "preset": preset,
         "data": {
             "folder": str(folder.resolve()),
-            "fingerprint": evaluation.data,
+            "fingerprint": evaluation.fingerprint,
             "train": [sum(map(len, stage.train.values())) for stage in stages],
             "test": [sum(map(len, stage.test.values())) for stage in stages],
         },
@@ -175,8 +165,6 @@ def _described(
         "engine": evaluation.choice.engine,
         "precision": evaluation.choice.precision,
         "stages": [stage.name for stage in stages],
-        "shots": [count or "all" for count in plan.shots],
-        "base_shots": plan.base_shots or "all",
-        "seeds": plan.seeds,
+        "base_shots": evaluation.protocol.base_shots or "all",
         "settings": {key: own if own[1:] else own[0] for key, own in values.items() if own != [None] and key != "seed"},
     }

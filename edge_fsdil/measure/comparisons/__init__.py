@@ -1,1 +1,0 @@
-"""Methods that exist only to be compared with, in `evaluate`."""
