@@ -15,7 +15,7 @@ from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.core.child import Child
 from edge_fsdil.core.paths import engines_path
 from edge_fsdil.engines import cache, hardware
-from edge_fsdil.engines.device_config import detected_name, load_device_config, shipped_names
+from edge_fsdil.engines.hardware import detected_name, load_device_config, shipped_names
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.engines.selection import candidates, select

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.engines import cache, hardware, onnx_runtime
-from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.selection import select
@@ -86,7 +86,7 @@ def test_a_signal_after_engines_have_come_and_gone_is_no_crash(tiny_dino):
     """OpenVINO gives the thread a stack for signals, which goes with the Core that made it."""
     program = """
 import gc, signal, sys
-from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.selection import select
 from edge_fsdil.model.weights import find_backbone
 engines = [select(find_backbone(sys.argv[1]), "inference", load_device_config("cpu"), "openvino") for _ in range(2)]

@@ -16,9 +16,9 @@ from doubles import fake_tensorrt
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.engines import cache, hardware, selection
-from edge_fsdil.engines.build import build_in_child
-from edge_fsdil.engines.device_config import load_device_config
+from edge_fsdil.engines.build import build
 from edge_fsdil.engines.encoder import reference_encoder, shared_encoder
+from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.table import CHOICES
@@ -116,9 +116,7 @@ def gpu(monkeypatch, tmp_path):
     def build_here(recipe, folder):
         if recipe.choice.engine != "tensorrt" and recipe.choice.device == "cuda":
             raise EdgeFsdilError("The double is only TensorRT.", "Go on.")
-        verdicts = []
-        build_in_child((recipe, folder), verdicts.append)
-        return verdicts[0]
+        return build(recipe, folder)
 
     fake_tensorrt.reset()
     monkeypatch.setattr(fake_tensorrt, "__version__", "11.4.0", raising=False)
@@ -180,7 +178,7 @@ def test_a_wrong_fp16_engine_steps_down_says_why_and_is_not_built_again(gpu, tin
     for _ in range(2):
         notices.clear()
         towers = selection.select(obtain_backbone(tiny_dino), "inference", ORIN)
-        assert str(towers.recipe.choice) == "tensorrt fp32 on cuda" and towers.verdict.embedding_cosine > 0.9999
+        assert str(towers.recipe.choice) == "tensorrt fp32 on cuda" and towers.verdict.cosines["embeddings"] > 0.9999
         assert "Not using tensorrt fp16 on cuda: its pooled patches match PyTorch's to a cosine of -1" in notices.text
     assert len(gpu.builds) == 2 * len(towers.recipe.graphs)
 

@@ -13,8 +13,8 @@ from doubles import fake_cuda_graphs
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.core.arrays import normalize
 from edge_fsdil.engines.build import build, check_parity
-from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.encoder import reference_encoder
+from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import REFERENCE, Choice, Recipe
 from edge_fsdil.engines.pytorch import TorchReader
 from edge_fsdil.engines.table import open_engines
@@ -121,12 +121,10 @@ def test_graphs_match_autograd_in_every_layer(tmp_path, kind, precision, least):
     backbone = obtain_backbone(str(KINDS[kind](tmp_path / "backbone")))
     recipe = Recipe(backbone, Choice("onnxruntime", precision, "cpu"), "learning", load_device_config("cpu"))
     (tmp_path / "built").mkdir()
-    verdict = build(recipe, load_weights(backbone), tmp_path / "built")
+    verdict = build(recipe, tmp_path / "built")
     assert verdict.failure is None
     assert min(verdict.cosines["embeddings"], verdict.cosines["gradients"]) >= least
-    assert {name for name in verdict.files if name.endswith(".weights")} == {
-        f"{tower}.weights" for tower in recipe.graphs
-    }
+    assert {path.name for path in tmp_path.glob("built/*.weights")} == {f"{tower}.weights" for tower in recipe.graphs}
 
 
 @pytest.mark.parametrize("purpose", ["inference", "learning"])
@@ -136,7 +134,7 @@ def test_bf16_starts_after_the_early_layers_and_passes_the_check(tmp_path, tiny_
     own = make_tower(backbone, weights, "image", dtype=torch.bfloat16).weights
     assert {name.partition(".")[0] for name, tensor in own.items() if tensor.dtype == torch.bfloat16} == {"1", "2"}
     recipe = Recipe(backbone, Choice("torch", "bf16", "cpu"), purpose, load_device_config("cpu"))
-    assert build(recipe, weights, tmp_path).failure is None
+    assert build(recipe, tmp_path).failure is None
 
 
 @pytest.mark.parametrize(
@@ -182,7 +180,7 @@ def test_every_graph_that_classifies_matches_pytorch(tmp_path, monkeypatch, kind
         obtain_backbone(str(folder)), Choice("onnxruntime", "fp32", "cpu"), "inference", load_device_config("cpu")
     )
     (tmp_path / "built").mkdir()
-    verdict = build(recipe, load_weights(recipe.backbone), tmp_path / "built")
+    verdict = build(recipe, tmp_path / "built")
     assert verdict.failure is None and min(verdict.cosines.values()) > 0.9999
 
 
@@ -192,7 +190,7 @@ def test_replayed_passes_follow_new_pictures_prompts_heads_and_shapes(tiny_clip,
     recipe = Recipe(obtain_backbone(tiny_clip), REFERENCE, purpose, load_device_config("cpu"))
     engines = open_engines(recipe, tmp_path)
     for engine in engines.values():
-        engine._passes._room = 2  # as on a GPU
+        engine._runs._room = 2  # as on a GPU
     replays = fake_cuda_graphs.CUDAGraph.replays
     for _ in range(2):
         assert check_parity(recipe, engines, load_weights(recipe.backbone)).failure is None

@@ -17,16 +17,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.core.process import prepare_process
 
 Message = TypeVar("Message")
 Send = Callable[[Any], None]
 
 _KEPT_LINES = 200
-_ASK_DOCTOR = "Run `edge-fsdil doctor`."
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +40,6 @@ class OutOfMemoryError(KilledError):
 
 class CrashedError(EdgeFsdilError):
     """The child died by itself, with no exception to report."""
-
-
-class _Failure(NamedTuple):
-    cause: str
-    next_step: str
 
 
 class Child:
@@ -80,7 +74,7 @@ class Child:
                     pickle.dump(self._order, process.stdin)
                     process.stdin.flush()
                     while True:
-                        if isinstance(message := channel.recv(), _Failure):
+                        if isinstance(message := channel.recv(), EdgeFsdilError):
                             failure = message
                         else:
                             yield message
@@ -90,7 +84,7 @@ class Child:
                 listener.join()
         if failure or process.returncode:
             log.debug("%s printed:\n%s", self._what, "\n".join(self._output))
-            raise EdgeFsdilError(*failure) if failure else self._death()
+            raise failure or self._death()
 
     def result(self, kind: type[Message]) -> Message:
         """The last message."""
@@ -110,7 +104,7 @@ class Child:
             return KilledError(f"{self._what} was stopped ({signal.Signals(-code).name}).", "Try again.")
         ending = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"ended with code {code}"
         last_words = f": {self._output[-1].rstrip('.')}" if self._output else ""
-        return CrashedError(f"{self._what} {ending}{last_words}.", _ASK_DOCTOR)
+        return CrashedError(f"{self._what} {ending}{last_words}.", "Run `edge-fsdil doctor`.")
 
 
 def main(target: str) -> None:
@@ -127,9 +121,9 @@ def main(target: str) -> None:
         threading.Thread(target=_end_with_parent, daemon=True).start()
         pkgutil.resolve_name(target)(order, send)
     except EdgeFsdilError as error:
-        send(_Failure(error.cause, error.next_step))
+        send(EdgeFsdilError(error.cause, error.next_step))  # a subclass might not unpickle
     except Exception as error:
-        send(_Failure(f"{type(error).__name__}: {summarize(error)}.", _ASK_DOCTOR))
+        send(as_ours(error))
         raise
 
 

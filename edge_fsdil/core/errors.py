@@ -61,7 +61,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 def as_ours(error: Exception) -> EdgeFsdilError:
-    """For a thread in the background, whose failure nobody else would see."""
+    """For a failure that nobody would see otherwise, or one that another library raised."""
     if isinstance(error, EdgeFsdilError):
         return error
     return EdgeFsdilError(f"{type(error).__name__}: {summarize(error)}.", "Run `edge-fsdil doctor`.")

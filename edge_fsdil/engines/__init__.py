@@ -1,1 +1,1 @@
-"""TensorRT, ONNX Runtime and PyTorch behind one interface, with the build cache and the parity check."""
+"""TensorRT, OpenVINO, ONNX Runtime and PyTorch behind one interface, with the build cache and the parity check."""

@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from edge_fsdil.core.arrays import Array, Arrays, chunks, normalize
 from edge_fsdil.core.child import Send
-from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.engines import classifying
-from edge_fsdil.engines.cache import Verdict, file_checks
-from edge_fsdil.engines.gradients import Learner
-from edge_fsdil.engines.interface import Reader, Recipe, tower_of
-from edge_fsdil.engines.pytorch import TorchLearner, TorchReader
+from edge_fsdil.core.errors import as_ours
+from edge_fsdil.engines.gradients import GradientPass
+from edge_fsdil.engines.interface import ANSWERS, FEATURES, PATCHES, Reader, Recipe, Verdict
+from edge_fsdil.engines.pytorch import TorchGradientPass, TorchReader
 from edge_fsdil.engines.table import build_files, open_engines
 from edge_fsdil.head.corrections import Point
 from edge_fsdil.head.head import Head, judged
@@ -26,29 +24,45 @@ from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear, voted
 from edge_fsdil.model.inputs import PROMPT_LENGTH, pack_texts, prompt_inputs
 from edge_fsdil.model.loading import load_weights
-from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of
-from edge_fsdil.model.tower import Tower, Weights, make_tower, tower_shape
+from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of, tower_of
+from edge_fsdil.model.tower import Tower, Weights, make_tower
 from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
 
 EMBEDDINGS, POOLED, DIFFERENCES, GRADIENTS = "embeddings", "pooled patches", "differences between states", "gradients"
-PATCHES, ANSWERS = "single patches", "answers"
+SINGLES = "single patches"
 _LEAST_FOR_ANSWERS = 0.9999  # the head is in FP32 in every engine
 LEAST_COSINES = {
-    "fp32": {EMBEDDINGS: 0.9999, POOLED: 0.9999, PATCHES: 0.999, DIFFERENCES: 0.999, GRADIENTS: 0.9999},
-    "fp16": {EMBEDDINGS: 0.998, POOLED: 0.998, PATCHES: 0.99, DIFFERENCES: 0.995, GRADIENTS: 0.99},
-    "bf16": {EMBEDDINGS: 0.995, POOLED: 0.995, PATCHES: 0.97, DIFFERENCES: 0.97, GRADIENTS: 0.97},
-    "int8": {EMBEDDINGS: 0.98, POOLED: 0.98, PATCHES: 0.9, DIFFERENCES: 0.94},
+    "fp32": {EMBEDDINGS: 0.9999, POOLED: 0.9999, SINGLES: 0.999, DIFFERENCES: 0.999, GRADIENTS: 0.9999},
+    "fp16": {EMBEDDINGS: 0.998, POOLED: 0.998, SINGLES: 0.99, DIFFERENCES: 0.995, GRADIENTS: 0.99},
+    "bf16": {EMBEDDINGS: 0.995, POOLED: 0.995, SINGLES: 0.97, DIFFERENCES: 0.97, GRADIENTS: 0.97},
+    "int8": {EMBEDDINGS: 0.98, POOLED: 0.98, SINGLES: 0.9, DIFFERENCES: 0.94},
 }
 
 Cosines = Iterator[tuple[str, Array]]
+
+
+def build(recipe: Recipe, folder: Path) -> Verdict:
+    """A runtime's failure is a verdict too."""
+    weights = load_weights(recipe.backbone)
+    try:
+        build_files(recipe, weights, folder)
+        return check_parity(recipe, open_engines(replace(recipe, wanted=recipe.graphs), folder), weights)
+    except OSError:  # the disk's fault, not the engine's
+        raise
+    except Exception as error:  # each runtime raises its own kinds
+        return Verdict.of_error(as_ours(error))
+
+
+def build_in_child(order: tuple[Recipe, Path], send: Send) -> None:
+    send(build(*order))
 
 
 def check_parity(recipe: Recipe, engines: dict[str, Any], weights: Weights) -> Verdict:
     worst: dict[str, float] = defaultdict(lambda: 1.0)
     frozen = {tower: make_tower(recipe.backbone, weights, tower) for tower in {*map(tower_of, engines)}}
     for graph, engine in engines.items():
-        compare = _compare_learner if recipe.has_gradients else _compare_text if graph == "text" else _compare_reader
+        compare = _compare_gradients if recipe.has_gradients else _compare_text if graph == "text" else _compare_reader
         for what, cosines in compare(recipe, graph, engine, frozen[tower_of(graph)]):
             worst[what] = min(worst[what], float(cosines.min()))
     least = LEAST_COSINES[recipe.choice.precision] | {ANSWERS: _LEAST_FOR_ANSWERS}
@@ -82,7 +96,7 @@ def _compare_reader(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -
             yield DIFFERENCES, _cosines(*((each - each.mean(axis=0)).ravel() for each in both))
     # Novelty reads how a patch differs from the others, so what they all share is left out.
     own = (each - each.mean(axis=1, keepdims=True) for each in (patches, their_patches))
-    yield PATCHES, np.median(_cosines(*own), axis=1)
+    yield SINGLES, np.median(_cosines(*own), axis=1)
 
     head = _sample_head(expected[: len(states)], their_patches[: len(states)], spans)
     answers, found, patches = _read(recipe, reader, cases[:1], head, spans)
@@ -97,7 +111,7 @@ def _read(recipe: Recipe, reader: Reader, cases: list[Arrays], head: Head, spans
         for part in chunks(len(case["image"]), recipe.batch_size):
             inputs = {name: array[part] for name, array in case.items()}
             inputs["thresholds"] = np.ones((len(inputs["image"]), 1), np.float32)
-            parts.append(reader.run(given | inputs, [classifying.ANSWERS, classifying.FEATURES, classifying.PATCHES]))
+            parts.append(reader.run(given | inputs, [ANSWERS, FEATURES, PATCHES]))
     return [np.concatenate(each) for each in zip(*parts, strict=True)]
 
 
@@ -120,28 +134,28 @@ def _compare_text(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -> 
         yield EMBEDDINGS, _cosines(*(each.run(inputs, ["embedding"])[0] for each in (reader, reference)))
 
 
-def _compare_learner(recipe: Recipe, tower: str, learner: Learner, frozen: Tower) -> Cosines:
-    reference, random, worst = TorchLearner(frozen), np.random.default_rng(0), []
+def _compare_gradients(recipe: Recipe, tower: str, engine: GradientPass, frozen: Tower) -> Cosines:
+    reference, random, worst = TorchGradientPass(frozen), np.random.default_rng(0), []
     for arrays, tokens in _cases(recipe, tower):
         rows = len(arrays["image" if tower == "image" else "readout"])
         cotangents = random.standard_normal((2, rows, recipe.backbone.architecture.embedding_width), np.float32)
-        found, expected = (_step(engine, arrays, tokens, normalize(cotangents)) for engine in (learner, reference))
+        found, expected = (_step(each, arrays, tokens, normalize(cotangents)) for each in (engine, reference))
         yield EMBEDDINGS, _cosines(found[0], expected[0])
         worst += _cosines(found[1], expected[1]).min(axis=(0, 2)).tolist()
     # Where two patches are level in becoming a scratch token, any rounding turns that one picture's gradient.
     yield GRADIENTS, np.sort(worst)[0 if recipe.choice.precision == "fp32" or tower == "text" else 1 :]
 
 
-def _step(learner: Learner, arrays: Arrays, tokens: Array, cotangents: Array) -> tuple[Array, Array]:
+def _step(engine: GradientPass, arrays: Arrays, tokens: Array, cotangents: Array) -> tuple[Array, Array]:
     """The embeddings, and a gradient for each loss, picture and layer."""
-    embeddings = learner.embed(learner.tensors(arrays), torch.tensor(tokens, device=learner.device))
-    gradients = learner.token_gradients(torch.tensor(cotangents, device=learner.device))
+    embeddings = engine.embed(engine.tensors(arrays), torch.tensor(tokens, device=engine.device))
+    gradients = engine.token_gradients(torch.tensor(cotangents, device=engine.device))
     return embeddings.cpu().numpy(), gradients.flatten(3).cpu().numpy()
 
 
 def _cases(recipe: Recipe, tower: str) -> Iterator[tuple[Arrays, Array]]:
     """Inputs and tokens: one shape three times with other prompts, which a CUDA graph must follow, then another."""
-    shape, text = tower_shape(recipe.backbone, tower), recipe.backbone.architecture.text
+    shape, text = recipe.backbone.shape_of(tower), recipe.backbone.architecture.text
     random, usual_depth = np.random.default_rng(0), min(9, shape.layers)
     for case, (depth, spread) in enumerate([(usual_depth, 0.02), (usual_depth, 0.2), (shape.layers, 0.05), (1, 0.1)]):
         is_last = case == 3
@@ -164,26 +178,3 @@ def _cosines(found: Array, expected: Array) -> Array:
     with np.errstate(invalid="ignore"):
         cosines = (normalize(found.astype(np.float64)) * normalize(expected.astype(np.float64))).sum(axis=-1)
     return np.nan_to_num(cosines, nan=-1.0)
-
-
-def build(recipe: Recipe, weights: Weights, folder: Path) -> Verdict:
-    build_files(recipe, weights, folder)
-    verdict = check_parity(recipe, open_engines(msgspec.structs.replace(recipe, wanted=recipe.graphs), folder), weights)
-    return verdict if verdict.failure else msgspec.structs.replace(verdict, files=file_checks(folder))
-
-
-def verdict_of_build(recipe: Recipe, folder: Path) -> Verdict:
-    """A runtime's failure is a verdict too."""
-    weights = load_weights(recipe.backbone)
-    try:
-        return build(recipe, weights, folder)
-    except OSError:  # the disk's fault, not the engine's
-        raise
-    except EdgeFsdilError as error:
-        return Verdict.of_error(error)
-    except Exception as error:  # each runtime raises its own kinds
-        return Verdict.of_error(EdgeFsdilError(f"{summarize(error)}.", "Run `edge-fsdil doctor`."))
-
-
-def build_in_child(order: tuple[Recipe, Path], send: Send) -> None:
-    send(verdict_of_build(*order))

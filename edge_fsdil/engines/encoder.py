@@ -12,10 +12,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, chunks
-from edge_fsdil.engines.cache import Verdict
-from edge_fsdil.engines.classifying import ANSWERS, FEATURES, PATCHES
-from edge_fsdil.engines.device_config import DeviceConfig, load_device_config
-from edge_fsdil.engines.interface import REFERENCE, Reader, Recipe
+from edge_fsdil.engines.hardware import DeviceConfig, load_device_config
+from edge_fsdil.engines.interface import ANSWERS, FEATURES, PATCHES, REFERENCE, Reader, Recipe, Verdict
 from edge_fsdil.engines.selection import Towers, open_checked, select
 from edge_fsdil.head.head import Head, Judged
 from edge_fsdil.model.backbone import Backbone
@@ -49,7 +47,7 @@ class Runtime:
         return f"{self.backbone} at {self.image_size} px, {self.engine} {self.precision} on {self.device}"
 
 
-class Answered(NamedTuple):
+class Outputs(NamedTuple):
     judged: Judged
     signatures: Array  # short unit vectors that are alike for pictures that look alike, whatever the head
     entropies: Array | None  # of each picture's mixture, for a pool of prompts
@@ -78,10 +76,10 @@ class Encoder:
                     self._readers |= towers.opened
         return self
 
-    def answer(self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float]) -> Answered:
+    def answer(self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float]) -> Outputs:
         """With an `unknown_threshold` for each image."""
         (answers,), entropies = self._run(graph, prompts, head, images, thresholds, [ANSWERS])
-        return Answered(head.unpacked(answers), answers[:, -signature_width(self._shape.width) :], entropies)
+        return Outputs(head.unpacked(answers), answers[:, -signature_width(self._shape.width) :], entropies)
 
     def see(self, prompts: Prompts, images: Array) -> tuple[Array, Array]:
         """The features of every block, and the patches."""
@@ -162,7 +160,5 @@ def reference_encoder(backbone: Backbone, device_config: str | None = None) -> E
 
 
 def runtime_of(recipe: Recipe, verdict: Verdict) -> Runtime:
-    backbone, choice = recipe.backbone, recipe.choice
-    return Runtime(
-        backbone.name, backbone.image_size, choice.engine, choice.precision, choice.device, verdict.embedding_cosine
-    )
+    backbone, choice, parity = recipe.backbone, recipe.choice, verdict.cosines.get("embeddings")
+    return Runtime(backbone.name, backbone.image_size, choice.engine, choice.precision, choice.device, parity)

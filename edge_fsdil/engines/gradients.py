@@ -11,15 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edge_fsdil.core.arrays import Arrays
-from edge_fsdil.engines.interface import Choice, Recipe
+from edge_fsdil.engines.interface import Recipe
 from edge_fsdil.engines.onnx_runtime import open_session
 from edge_fsdil.engines.tensorrt_runtime import Plans, Shapes
 from edge_fsdil.model.tower import Inputs
 
 _COTANGENT_LENGTH = 32
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.uint8: np.uint8}
+_FORWARD, _BACKWARD = 0, 1  # a tower's two built graphs
 
 
-class Learner(ABC):
+class GradientPass(ABC):
     """Not safe across threads."""
 
     def __init__(self, layers: int, device: str) -> None:
@@ -63,81 +65,60 @@ def pulled_back(outputs: Sequence[Tensor], cotangents: Sequence[Tensor], inputs:
     return torch.autograd.grad(products, inputs, retain_graph=True)
 
 
-def tensor_device(choice: Choice) -> str:
-    """The engine's own device, unless PyTorch cannot compute there; the engine then copies to and from the host."""
-    try:
-        torch.ones(1, device=choice.device).sum().item()
-    except (RuntimeError, AssertionError):  # the second from a build without CUDA
-        return "cpu"
-    return choice.device
-
-
-_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.uint8: np.uint8}
-
-
-class _GraphLearner(Learner):
-    """Built graphs read and write PyTorch's memory directly, and keep their activations."""
+class _BuiltGradientPass(GradientPass):
+    """Its graphs read and write PyTorch's memory directly, and the first keeps its activations for the second."""
 
     def __init__(self, recipe: Recipe, tower: str) -> None:
-        super().__init__(recipe.layers(tower), tensor_device(recipe.choice))
+        super().__init__(recipe.backbone.shape_of(tower).layers, recipe.choice.device)
         self._width = recipe.backbone.architecture.embedding_width
+        try:
+            torch.ones(1, device=self.device).sum().item()
+        except (RuntimeError, AssertionError):  # the second from a build without CUDA
+            self.device = torch.device("cpu")  # the engine then copies to and from the host
 
     def _forward(self, inputs: Inputs) -> Tensor:
-        self._prompt_shape = inputs["prompts"].shape
-        embeddings = self._result(len(inputs["image" if "image" in inputs else "readout"]), self._width)
-        self._run_forward(inputs, embeddings)
-        return embeddings
+        self._prompt_shape, rows = inputs["prompts"].shape, len(inputs["image" if "image" in inputs else "readout"])
+        return self._run(_FORWARD, inputs, "embedding", self._room_for(rows, self._width))
 
     def _backward(self, cotangents: Tensor) -> Tensor:
-        gradients = self._result(len(cotangents), *self._prompt_shape)
-        self._run_backward(cotangents, gradients)
-        return gradients
+        gradients = self._room_for(len(cotangents), *self._prompt_shape)
+        return self._run(_BACKWARD, {"cotangents": cotangents}, "gradients", gradients)
 
-    def _result(self, *shape: int) -> Tensor:
-        """Room for it, once PyTorch has finished the inputs: the engine runs on a stream of its own."""
+    def _room_for(self, *shape: int) -> Tensor:
+        """It returns once PyTorch has finished the inputs: the engine runs on a stream of its own."""
         result = torch.empty(shape, device=self.device)
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return result
 
     @abstractmethod
-    def _run_forward(self, inputs: Inputs, embeddings: Tensor) -> None:
-        """Returns when `embeddings` is filled."""
-
-    @abstractmethod
-    def _run_backward(self, cotangents: Tensor, gradients: Tensor) -> None:
-        """Returns when `gradients` is filled."""
+    def _run(self, graph: int, inputs: Inputs, output: str, result: Tensor) -> Tensor:
+        """`result`, once it is filled with that output."""
 
 
-class OnnxRuntimeLearner(_GraphLearner):
+class OnnxRuntimeGradientPass(_BuiltGradientPass):
     def __init__(self, recipe: Recipe, folder: Path, tower: str) -> None:
         super().__init__(recipe, tower)
         self._engine_device = recipe.choice.device
-        self._forward_session = open_session(recipe, folder / f"{tower}.onnx")
-        self._backward_session = open_session(recipe, folder / f"{tower}_gradients.onnx")
-        self._kept_names = [entry.name for entry in self._backward_session.get_inputs() if entry.name != "cotangents"]
+        self._sessions = [open_session(recipe, folder / f"{name}.onnx") for name in (tower, f"{tower}_gradients")]
+        self._kept_names = [each.name for each in self._sessions[_FORWARD].get_outputs() if each.name != "embedding"]
 
-    def _run_forward(self, inputs: Inputs, embeddings: Tensor) -> None:
-        self._kept: dict[str, Any] = {}  # frees the last pass's activations before this one's are made
-        self._binding = binding = self._forward_session.io_binding()  # owns the activations' memory
+    def _run(self, graph: int, inputs: Inputs, output: str, result: Tensor) -> Tensor:
+        binding = self._sessions[graph].io_binding()
         for name, tensor in inputs.items():
             binding.bind_input(name, *_place(tensor))
-        binding.bind_output("embedding", *_place(embeddings))
-        for name in self._kept_names:
-            binding.bind_output(name, self._engine_device)
-        self._forward_session.run_with_iobinding(binding)
+        binding.bind_output(output, *_place(result))
+        if graph == _FORWARD:
+            # The binding owns the activations, so this frees the last pass's. One may share the memory of an input.
+            self._forward_binding, self._inputs = binding, inputs
+            for name in self._kept_names:
+                binding.bind_output(name, self._engine_device)
+        else:
+            for name, activation in zip(self._kept_names, self._forward_binding.get_outputs()[1:], strict=True):
+                binding.bind_ortvalue_input(name, activation)
+        self._sessions[graph].run_with_iobinding(binding)
         binding.synchronize_outputs()
-        self._inputs = inputs  # an output that only repeats an input may share its memory
-        self._kept = dict(zip(self._kept_names, binding.get_outputs()[1:], strict=True))
-
-    def _run_backward(self, cotangents: Tensor, gradients: Tensor) -> None:
-        binding = self._backward_session.io_binding()
-        binding.bind_input("cotangents", *_place(cotangents))
-        for name, activation in self._kept.items():
-            binding.bind_ortvalue_input(name, activation)
-        binding.bind_output("gradients", *_place(gradients))
-        self._backward_session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
+        return result
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
@@ -145,23 +126,22 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     return device.type, device.index or 0, _NUMPY_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr()
 
 
-class TensorRtLearner(_GraphLearner):
+class TensorRtGradientPass(_BuiltGradientPass):
     def __init__(self, recipe: Recipe, folder: Path, tower: str) -> None:
         super().__init__(recipe, tower)
         self._plans = Plans([folder / f"{tower}.engine", folder / f"{tower}_gradients.engine"])
 
-    def _run_forward(self, inputs: Inputs, embeddings: Tensor) -> None:
-        self._kept = self._run(0, inputs, {}, "embedding", embeddings)
-
-    def _run_backward(self, cotangents: Tensor, gradients: Tensor) -> None:
-        self._run(1, {"cotangents": cotangents}, self._kept, "gradients", gradients)
-
-    def _run(self, plan: int, inputs: Inputs, kept: Shapes, name: str, result: Tensor) -> Shapes:
-        stream, shapes = self._plans.stream, {key: tuple(tensor.shape) for key, tensor in inputs.items()}
-        ready = self._plans.bound(plan, kept | shapes)
-        for key, tensor in inputs.items():
-            stream.copy(ready.buffers[key].device, tensor.data_ptr(), tensor.nbytes)
+    def _run(self, graph: int, inputs: Inputs, output: str, result: Tensor) -> Tensor:
+        stream, shapes = self._plans.stream, {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        ready = self._plans.bound(graph, shapes if graph == _FORWARD else self._kept_shapes | shapes)
+        if graph == _FORWARD:
+            self._kept_shapes: Shapes = ready.shapes
+        for name, tensor in inputs.items():
+            stream.copy(ready.buffers[name].device, tensor.data_ptr(), tensor.nbytes)
         ready.launch()
-        stream.copy(result.data_ptr(), ready.buffers[name].device, result.nbytes)
+        stream.copy(result.data_ptr(), ready.buffers[output].device, result.nbytes)
         stream.wait()
-        return ready.shapes
+        return result
+
+
+Learner = GradientPass  # HANDOVER

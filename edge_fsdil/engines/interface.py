@@ -1,15 +1,20 @@
-"""What every engine offers, and the description of one to build or open."""
+"""What every engine offers, the description of one to build or open, and how its check ended."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from edge_fsdil.core.arrays import Array, Arrays
-from edge_fsdil.engines.device_config import DeviceConfig
+from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
+from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.engines.hardware import DeviceConfig
+from edge_fsdil.head.head import judged
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.readout import HALF, PROMPTED, WHOLE
+from edge_fsdil.model.readout import HALF, PROMPTED, WHOLE, Blocks, read_out, spans_of
+
+ANSWERS, FEATURES, PATCHES = "answers", "features", "patches"  # a frame takes only the first from the device
 
 Purpose = Literal["inference", "learning", "export"]
 
@@ -52,16 +57,21 @@ class Recipe(Struct, frozen=True):
             return chunk
         return min(chunk, 2 * self.config.thread_count) if self.choice.device == "cpu" else 4 * chunk
 
-    def layers(self, tower: str) -> int:
-        return int(getattr(self.backbone.architecture, tower).layers)
 
+class Verdict(Struct, frozen=True):
+    failure: str | None
+    cosines: dict[str, float] = {}  # the worst beside PyTorch, by what was compared
+    files: dict[str, int] = {}  # CRC-32 by name
+    next_step: str = "`edge-fsdil doctor --self-test` checks it again."
+    broke_at: float | None = None  # when the build or the check ended in an error, which may pass
 
-def tower_of(graph: str) -> str:
-    return "text" if graph == "text" else "image"
+    @classmethod
+    def of_error(cls, error: EdgeFsdilError) -> "Verdict":
+        return cls(error.cause, next_step=error.next_step, broke_at=time.time())
 
 
 class Reader(ABC):
-    """One graph, from arrays to arrays. Not safe across threads. Its twin for learning is `Learner`."""
+    """One graph, from arrays to arrays. Not safe across threads. Its twin for learning is `GradientPass`."""
 
     def __init__(self) -> None:
         self._held: Arrays = {}
@@ -77,3 +87,17 @@ class Reader(ABC):
     @abstractmethod
     def _run(self, changed: Arrays, outputs: Sequence[str]) -> list[Array]:
         """Any other input is as it was. No later run changes the results."""
+
+
+def outputs_of(
+    xp: Operations,
+    backbone: Backbone,
+    blocks: Blocks,
+    given: Mapping[str, Tensor],
+    tapped: list[Tensor],
+    embedding: Tensor,
+) -> dict[str, Tensor]:
+    """The end of a graph that classifies. A picture's `answers` are what the head made of it, and its signature."""
+    features, patches, signatures = read_out(xp, backbone, blocks, tapped, embedding)
+    answers = xp.concatenate([judged(xp, given, features, patches, spans_of(blocks)), signatures], axis=1)
+    return {ANSWERS: answers, FEATURES: features, PATCHES: patches}

@@ -10,10 +10,12 @@ from edge_fsdil.core.child import Child, CrashedError, Send
 from edge_fsdil.core.errors import EdgeFsdilError, summarize, uninterrupted
 from edge_fsdil.engines import hardware
 
+CUDA_RUNTIME = "cuda.bindings.runtime"
+
 _ON_JETSON = {
     "tensorrt": "Run `sudo apt install python3-libnvinfer`, and use the system's Python in a venv made with "
     "--system-site-packages; tools/setup_jetson.sh does both.",
-    "cuda.bindings.runtime": "Install the cuda-python that matches JetPack's CUDA; tools/setup_jetson.sh does.",
+    CUDA_RUNTIME: "Install the cuda-python that matches JetPack's CUDA; tools/setup_jetson.sh does.",
 }
 _ELSEWHERE = dict.fromkeys(_ON_JETSON, 'Install the extra from the project\'s folder: pip install ".[tensorrt]".')
 _CURES_BY_SIGN = {

@@ -8,16 +8,10 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.engines.interface import Choice, Reader, Recipe
+from edge_fsdil.engines.interface import Reader, Recipe
 from edge_fsdil.engines.libraries import load_library
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
-
-
-def require_provider(choice: Choice) -> None:
-    providers = load_library("onnxruntime").get_available_providers()
-    if choice.device == "cuda" and CUDA_PROVIDER not in providers:
-        raise EdgeFsdilError("This ONNX Runtime has no CUDA provider.", "onnxruntime-gpu has one.")
 
 
 class OnnxRuntimeReader(Reader):

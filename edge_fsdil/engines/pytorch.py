@@ -13,13 +13,12 @@ from torch import Tensor
 
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-from edge_fsdil.engines.classifying import outputs_of
-from edge_fsdil.engines.gradients import Learner, pulled_back
-from edge_fsdil.engines.interface import Reader, Recipe, tower_of
+from edge_fsdil.engines.gradients import GradientPass, pulled_back
+from edge_fsdil.engines.interface import Reader, Recipe, outputs_of
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.loading import load_weights
-from edge_fsdil.model.readout import PROMPTED, blocks_of
-from edge_fsdil.model.tower import DTYPES, ImageTower, Inputs, Tower, make_tower
+from edge_fsdil.model.readout import PROMPTED, blocks_of, tap_depths, tower_of
+from edge_fsdil.model.tower import DTYPES, Inputs, Tower, make_tower
 
 _KEPT_READINGS, _KEPT_LEARNINGS = 32, 4  # CUDA graphs; one for learning holds all of its activations
 _WARMUP_RUNS = 2
@@ -30,22 +29,15 @@ log = logging.getLogger(__name__)
 _towers: WeakValueDictionary[Hashable, Tower] = WeakValueDictionary()  # a tower's graphs share its weights
 
 
-def open_reader(recipe: Recipe, folder: Path, graph: str) -> Reader:
-    return TorchReader(_open_tower(recipe, tower_of(graph)), recipe.backbone, graph)
-
-
-def open_learner(recipe: Recipe, folder: Path, tower: str) -> Learner:
-    return TorchLearner(_open_tower(recipe, tower))
-
-
-def _open_tower(recipe: Recipe, name: str) -> Tower:
-    backbone, choice = recipe.backbone, recipe.choice
+def open_graph(recipe: Recipe, folder: Path, graph: str) -> Reader | GradientPass:
+    backbone, choice, name = recipe.backbone, recipe.choice, tower_of(graph)
     if choice.device == "cuda" and not torch.cuda.is_available():
         raise EdgeFsdilError(f"PyTorch {torch.__version__} cannot use this GPU.", "Run `edge-fsdil doctor`.")
     torch.set_num_threads(recipe.config.thread_count if choice.device == "cpu" else 1)  # more would only spin
     if (tower := _towers.get(key := (backbone, choice, name))) is None:
         tower = make_tower(backbone, load_weights(backbone), name, choice.device, DTYPES[choice.precision])
-    return _towers.setdefault(key, tower)
+    tower = _towers.setdefault(key, tower)
+    return TorchGradientPass(tower) if recipe.has_gradients else TorchReader(tower, backbone, graph)
 
 
 class _Operations:
@@ -71,37 +63,38 @@ class TorchReader(Reader):
     def __init__(self, tower: Tower, backbone: Backbone, graph: str) -> None:
         super().__init__()
         self._tower, self._backbone, self._graph, self._xp = tower, backbone, graph, _Operations(tower.device)
-        self._passes, self._inputs = _Passes(tower.device, _KEPT_READINGS, makes_room=True), Inputs()
+        self._runs, self._inputs = _Runs(tower.device, _KEPT_READINGS, makes_room=True), Inputs()
 
     @torch.no_grad()
     def _run(self, changed: Arrays, outputs: Sequence[str]) -> list[Array]:
         self._inputs |= {name: torch.from_numpy(np.require(each, None, ["C", "W"])) for name, each in changed.items()}
-        done = self._passes.run(self._forward, None, self._inputs)
+        done = self._runs.run(self._forward, None, self._inputs)
         return [done.outputs[name].to("cpu", copy=True).numpy() for name in outputs]
 
     def _forward(self, inputs: Inputs) -> Inputs:
         tower, has_slots = self._tower, self._graph == PROMPTED
-        if not isinstance(tower, ImageTower):
+        if self._graph == "text":
             return {"embedding": tower(inputs)}
         if not has_slots:
             none = inputs["bias"].new_empty(len(inputs["image"]), tower.shape.layers, 0, tower.shape.width)
             inputs = inputs | {"prompts": none, "gates": none[..., 0]}
-        depth = blocks_of(self._backbone.architecture, self._graph)[-1].depth
-        return outputs_of(self._xp, self._backbone, self._graph, inputs, *tower.tapped(inputs, depth, has_slots))
+        blocks = blocks_of(self._backbone.architecture, self._graph)
+        tapped, embedding = tower.tapped(inputs, blocks[-1].depth, tap_depths(tower.shape.layers), has_slots)
+        return outputs_of(self._xp, self._backbone, blocks, inputs, tapped, embedding)
 
 
-class TorchLearner(Learner):
+class TorchGradientPass(GradientPass):
     def __init__(self, tower: Tower) -> None:
         super().__init__(tower.shape.layers, tower.device)
-        self._tower, self._passes = tower, _Passes(tower.device, _KEPT_LEARNINGS)
-        self._latest: _Pass | None = None
+        self._tower, self._runs = tower, _Runs(tower.device, _KEPT_LEARNINGS)
+        self._latest: _Run | None = None
 
     @torch.enable_grad()
     def _forward(self, inputs: Inputs) -> Tensor:
         self._latest = None  # frees the last pass's activations before this one's are made
         hides_slots = self._depth == 0
         inputs["prompts"].requires_grad_()
-        self._latest = self._passes.run(lambda own: {"embedding": self._tower(own, hides_slots)}, hides_slots, inputs)
+        self._latest = self._runs.run(lambda own: {"embedding": self._tower(own, hides_slots)}, hides_slots, inputs)
         return self._latest.outputs["embedding"].detach().clone()
 
     def _backward(self, cotangents: Tensor) -> Tensor:
@@ -109,7 +102,7 @@ class TorchLearner(Learner):
         return torch.stack([self._latest.gradient(row) for row in cotangents])
 
 
-class _Pass:
+class _Run:
     """One run through a tower, on inputs that are on its device."""
 
     def __init__(self, forward: Forward, inputs: Inputs) -> None:
@@ -119,7 +112,7 @@ class _Pass:
         return pulled_back([self.outputs["embedding"]], [cotangent], [self.inputs["prompts"]])[0]
 
 
-class _RecordedPass(_Pass):
+class _RecordedRun(_Run):
     """The same as CUDA graphs. `inputs` become their buffers, and each replay overwrites `outputs`."""
 
     def __init__(self, forward: Forward, inputs: Inputs) -> None:
@@ -128,7 +121,7 @@ class _RecordedPass(_Pass):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(_WARMUP_RUNS):
-                trial = _Pass(forward, inputs)
+                trial = _Run(forward, inputs)
                 if has_gradients:
                     trial.gradient(torch.ones_like(trial.outputs["embedding"]))
                 del trial
@@ -155,27 +148,27 @@ class _RecordedPass(_Pass):
         return self._gradient.clone()
 
 
-class _Passes:
+class _Runs:
     """On a GPU, a ViT at these batch sizes waits on kernel launches, so its shapes are recorded."""
 
     def __init__(self, device: str, most_recorded: int, makes_room: bool = False) -> None:
         """With `makes_room`, a new shape takes the place of the oldest. Without, it is not recorded."""
         self._device, self._room, self._makes_room = device, most_recorded if device == "cuda" else 0, makes_room
-        self._recorded: dict[Hashable, _RecordedPass] = {}
+        self._recorded: dict[Hashable, _RecordedRun] = {}
 
-    def run(self, forward: Forward, variant: Hashable, inputs: Inputs) -> _Pass:
+    def run(self, forward: Forward, variant: Hashable, inputs: Inputs) -> _Run:
         """`variant` tells apart the functions that are given as `forward`."""
         key = variant, tuple((name, tensor.shape) for name, tensor in inputs.items())
         if key not in self._recorded and self._makes_room and len(self._recorded) == self._room > 0:
             del self._recorded[next(iter(self._recorded))]
         if key not in self._recorded and len(self._recorded) < self._room:
             try:
-                self._recorded[key] = _RecordedPass(forward, self._on_device(inputs, copy=True))
+                self._recorded[key] = _RecordedRun(forward, self._on_device(inputs, copy=True))
             except RuntimeError as error:
                 log.warning("Going on without CUDA graphs: %s.", summarize(error))
                 self._recorded, self._room = {}, 0
         if key not in self._recorded:
-            return _Pass(forward, self._on_device(inputs, copy=False))
+            return _Run(forward, self._on_device(inputs, copy=False))
         self._recorded[key].replay(inputs)
         return self._recorded[key]
 
@@ -184,3 +177,6 @@ class _Passes:
             name: tensor.detach().to(self._device, copy=copy).requires_grad_(tensor.requires_grad)
             for name, tensor in inputs.items()
         }
+
+
+TorchLearner = TorchGradientPass  # HANDOVER

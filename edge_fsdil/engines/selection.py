@@ -4,16 +4,15 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.engines import hardware
-from edge_fsdil.engines.cache import Verdict, folder_of, verdict_for
-from edge_fsdil.engines.device_config import DeviceConfig
-from edge_fsdil.engines.interface import REFERENCE, Choice, Purpose, Recipe
-from edge_fsdil.engines.table import CHOICES, ENGINES, beyond_int8, open_engines, tier
+from edge_fsdil.engines.cache import folder_of, verdict_for
+from edge_fsdil.engines.interface import REFERENCE, Purpose, Recipe, Verdict
+from edge_fsdil.engines.table import candidates, open_engines, require_library
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.weights import weights_path
 
-Engine = TypeVar("Engine")  # a Learner for learning, and otherwise a Reader
+Engine = TypeVar("Engine")  # a GradientPass for learning, and otherwise a Reader
 
 log = logging.getLogger(__name__)
 
@@ -33,49 +32,10 @@ class Towers(Generic[Engine]):
         return self.opened.get("text")
 
 
-def candidates(purpose: Purpose, config: DeviceConfig, engine: str = "auto", precision: str = "auto") -> list[Choice]:
-    """A named precision comes with FP32 behind it, to step down to; a named engine is never replaced."""
-    has_gpu = config.device == "cuda" and hardware.gpu() is not None
-    if purpose == "learning":  # INT8 ruins gradients
-        engine, precision = beyond_int8(engine), precision.replace("int8", "auto")
-    possible = [
-        choice
-        for choice in CHOICES
-        if (ENGINES[choice.engine].is_quick_here() if engine == "auto" else engine == choice.engine)
-        and (has_gpu or choice.device == "cpu")
-        and not (purpose == "learning" and choice.precision == "int8")
-    ]
-    if precision == "auto":
-        chosen = [choice for choice in possible if _suits(choice, config)]
-    else:
-        able = {(choice.engine, choice.device) for choice in possible if choice.precision == precision}
-        chosen = [
-            choice
-            for choice in possible
-            if (choice.engine, choice.device) in able and choice.precision in (precision, "fp32")
-        ]
-    if not chosen:
-        raise EdgeFsdilError(
-            f"--engine {engine} with --precision {precision} cannot run here, "
-            f"{'on this GPU' if has_gpu else 'without a GPU'}.",
-            "Leave both on auto. Only a GPU has tensorrt and fp16, and only a CPU int8. "
-            "bf16 is torch's, and openvino has only int8.",
-        )
-    if purpose == "learning":
-        chosen.sort(key=lambda choice: (tier(choice), ENGINES[choice.engine].learning_rank))
-    return chosen
-
-
-def _suits(choice: Choice, config: DeviceConfig) -> bool:
-    if choice.precision == "fp32" or config.precision == "fp32":
-        return choice.precision == "fp32"
-    return {"int8": hardware.cpu_has_int8(), "bf16": hardware.cpu_has_bf16()}.get(choice.precision, True)
-
-
 def select(
     backbone: Backbone,
     purpose: Purpose,
-    config: DeviceConfig,
+    config: hardware.DeviceConfig,
     engine: str = "auto",
     precision: str = "auto",
     wanted: tuple[str, ...] = (),
@@ -109,10 +69,6 @@ def select(
     raise EdgeFsdilError(f"No engine can run {backbone}. {causes}", [*failures.values()][-1].next_step)
 
 
-def require_library(choice: Choice) -> None:
-    ENGINES[choice.engine].require(choice)
-
-
 def passing_verdict(recipe: Recipe, rebuild: bool = False) -> Verdict:
     if recipe.has_gradients and recipe.choice == REFERENCE:  # it would be compared with itself
         return Verdict(None)
@@ -125,20 +81,18 @@ def passing_verdict(recipe: Recipe, rebuild: bool = False) -> Verdict:
 def open_checked(recipe: Recipe, verdict: Verdict) -> Towers[Any]:
     """An engine whose files no longer load, as after a driver upgrade, is rebuilt once."""
     try:
-        engines = _open(recipe)
+        return _opened(recipe, verdict)
     except EdgeFsdilError as error:
         if not verdict.files:
             raise
         log.warning("The cached %s engine does not load: %s", recipe.choice, error.cause)
-        verdict = passing_verdict(recipe, rebuild=True)
-        engines = _open(recipe)
-    return Towers(recipe, verdict, engines)
+    return _opened(recipe, passing_verdict(recipe, rebuild=True))
 
 
-def _open(recipe: Recipe) -> dict[str, Any]:
+def _opened(recipe: Recipe, verdict: Verdict) -> Towers[Any]:
     try:
-        return open_engines(recipe, folder_of(recipe))
+        return Towers(recipe, verdict, open_engines(recipe, folder_of(recipe)))
     except EdgeFsdilError:
         raise
     except Exception as error:  # each runtime raises its own kinds
-        raise EdgeFsdilError(f"{summarize(error)}.", "Run `edge-fsdil doctor`.") from error
+        raise as_ours(error) from error

@@ -1,105 +1,124 @@
-"""The engines, one row each. No other code asks which engine it has."""
+"""The engines, one row each, and the order in which they are tried. No other code asks which engine it has."""
 
 import importlib.metadata
 import pkgutil
 import platform
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from edge_fsdil.core.errors import uninterrupted
+from edge_fsdil.core.errors import EdgeFsdilError, uninterrupted
 from edge_fsdil.engines import hardware
-from edge_fsdil.engines.interface import Choice, Recipe
-from edge_fsdil.engines.libraries import load_library
-from edge_fsdil.engines.onnx_runtime import require_provider
+from edge_fsdil.engines.interface import Choice, Purpose, Recipe
+from edge_fsdil.engines.libraries import CUDA_RUNTIME, load_library
+from edge_fsdil.engines.onnx_runtime import CUDA_PROVIDER
 
 
-@dataclass(frozen=True)
-class EngineRow:
-    """`build`, `reader` and `learner` are "module:name" in this package, and are imported only when they are used."""
+class EngineRow(NamedTuple):
+    """`build`, `reader` and `gradient_pass` are "module:name" in this package, imported only when they are used."""
 
     precisions: Mapping[str, tuple[str, ...]]  # by device, quickest first
-    require: Callable[[Choice], object]  # raises if a library is missing
-    cache_key: Callable[[Recipe], list[object]]  # what a build depends on, beside the backbone and the hardware
+    libraries: tuple[str, ...]  # that an installation may lack
     build: str | None  # (recipe, weights, folder)
     reader: str  # (recipe, folder, graph) -> Reader
-    learner: str = ""  # (recipe, folder, tower) -> Learner; nothing learns in INT8
+    gradient_pass: str = ""  # (recipe, folder, tower) -> GradientPass; nothing learns in INT8
     learning_rank: int = 0  # in one tier, the lowest learns; for inference, the rows' own order decides
     is_quick_here: Callable[[], bool] = lambda: True  # if not, `auto` passes it over
-
-
-def _torch_release() -> str:
-    try:
-        return importlib.metadata.version("torch")  # known without the seconds that importing it takes
-    except importlib.metadata.PackageNotFoundError:
-        return str(load_library("torch").__version__)
 
 
 ENGINES = {
     "tensorrt": EngineRow(
         precisions={"cuda": ("fp16", "fp32")},
-        learning_rank=0,
-        require=lambda choice: (load_library("tensorrt"), load_library("cuda.bindings.runtime")),
-        cache_key=lambda recipe: [
-            load_library("tensorrt").__version__,
-            recipe.config.workspace_mb,
-            recipe.config.text_chunk_tokens,
-        ],
+        libraries=("tensorrt", CUDA_RUNTIME),
         build="tensorrt_build:build_engines",
         reader="tensorrt_runtime:TensorRtReader",
-        learner="learner:TensorRtLearner",
+        gradient_pass="gradients:TensorRtGradientPass",
     ),
     "openvino": EngineRow(
         precisions={"cpu": ("int8",)} if (sys.platform, platform.machine()) == ("linux", "x86_64") else {},
-        require=lambda choice: load_library("openvino"),
-        cache_key=lambda recipe: [load_library("openvino").__version__],
+        libraries=("openvino",),
         build="openvino:compile_graphs",
         reader="openvino:OpenVinoReader",
         is_quick_here=hardware.cpu_has_dot_products,
     ),
     "onnxruntime": EngineRow(
         precisions={"cuda": ("fp16", "fp32"), "cpu": ("int8", "fp32")},
-        learning_rank=2,
-        require=require_provider,
-        cache_key=lambda recipe: [load_library("onnxruntime").__version__],
+        libraries=("onnxruntime",),
         build="onnx_files:write_graphs",
         reader="onnx_runtime:OnnxRuntimeReader",
-        learner="learner:OnnxRuntimeLearner",
+        gradient_pass="gradients:OnnxRuntimeGradientPass",
+        learning_rank=2,
     ),
     "torch": EngineRow(
         precisions={"cuda": ("fp16", "fp32"), "cpu": ("bf16", "fp32")},
-        learning_rank=1,
-        require=lambda choice: None,  # every installation has it
-        cache_key=lambda recipe: [_torch_release()],
+        libraries=(),
         build=None,
-        reader="pytorch:open_reader",
-        learner="pytorch:open_learner",
+        reader="pytorch:open_graph",
+        gradient_pass="pytorch:open_graph",
+        learning_rank=1,
     ),
 }
+CHOICES = [
+    Choice(engine, precision, device)
+    for engine, row in ENGINES.items()
+    for device, precisions in row.precisions.items()
+    for precision in precisions
+]
 
 
-def tier(choice: Choice) -> int:
-    """A GPU's tensor cores in any engine, then its FP32, and then the CPU."""
-    return 2 if choice.device == "cpu" else int(choice.precision == "fp32")
+def candidates(
+    purpose: Purpose, config: hardware.DeviceConfig, engine: str = "auto", precision: str = "auto"
+) -> list[Choice]:
+    """Best first. A named precision comes with FP32 behind it, to step down to; a named engine is never replaced."""
+    has_gpu, is_learning = config.device == "cuda" and hardware.gpu() is not None, purpose == "learning"
+    if is_learning:  # INT8 ruins gradients
+        engine, precision = beyond_int8(engine), precision.replace("int8", "auto")
 
+    def is_allowed(choice: Choice) -> bool:
+        row = ENGINES[choice.engine]
+        is_named = row.is_quick_here() if engine == "auto" else engine == choice.engine
+        if not is_named or (choice.device == "cuda" and not has_gpu) or (is_learning and choice.precision == "int8"):
+            return False
+        if precision != "auto":
+            return precision in row.precisions[choice.device] and choice.precision in (precision, "fp32")
+        if choice.precision == "fp32" or config.precision == "fp32":
+            return choice.precision == "fp32"
+        return {"int8": hardware.cpu_has_int8(), "bf16": hardware.cpu_has_bf16()}.get(choice.precision, True)
 
-# Best first, for one frame at a time.
-CHOICES = sorted(
-    (
-        Choice(engine, precision, device)
-        for engine, row in ENGINES.items()
-        for device, precisions in row.precisions.items()
-        for precision in precisions
-    ),
-    key=tier,
-)
+    def rank(choice: Choice) -> tuple[int, int]:
+        """A GPU's tensor cores in any engine, then its FP32, and then the CPU."""
+        tier = 2 if choice.device == "cpu" else int(choice.precision == "fp32")
+        return tier, ENGINES[choice.engine].learning_rank if is_learning else 0
+
+    if chosen := sorted(filter(is_allowed, CHOICES), key=rank):
+        return chosen
+    where = "on this GPU" if has_gpu else "without a GPU"
+    raise EdgeFsdilError(
+        f"--engine {engine} with --precision {precision} cannot run here, {where}.",
+        "Leave both on auto. Only a GPU has tensorrt and fp16, and only a CPU int8. "
+        "bf16 is torch's, and openvino has only int8.",
+    )
 
 
 def beyond_int8(engine: str) -> str:
     """The engine, or `auto` in place of one that has no other precision."""
-    return "auto" if engine in ENGINES and not ENGINES[engine].learner else engine
+    return "auto" if engine in ENGINES and not ENGINES[engine].gradient_pass else engine
+
+
+def require_library(choice: Choice) -> None:
+    libraries = [load_library(name) for name in ENGINES[choice.engine].libraries]
+    needs_provider = (choice.engine, choice.device) == ("onnxruntime", "cuda")
+    if needs_provider and CUDA_PROVIDER not in libraries[0].get_available_providers():
+        raise EdgeFsdilError("This ONNX Runtime has no CUDA provider.", "onnxruntime-gpu has one.")
+
+
+def library_release(engine: str) -> str:
+    if engine == "torch":
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version("torch")  # known without the seconds that importing it takes
+    return str(load_library(engine).__version__)
 
 
 def build_files(recipe: Recipe, weights: Any, folder: Path) -> None:
@@ -108,9 +127,9 @@ def build_files(recipe: Recipe, weights: Any, folder: Path) -> None:
 
 
 def open_engines(recipe: Recipe, folder: Path) -> dict[str, Any]:
-    """By graph: a `Learner` if the recipe is for learning, and otherwise a `Reader`."""
+    """By graph: a `GradientPass` if the recipe is for learning, and otherwise a `Reader`."""
     row = ENGINES[recipe.choice.engine]
-    opener = _imported(row.learner if recipe.has_gradients else row.reader)
+    opener = _imported(row.gradient_pass if recipe.has_gradients else row.reader)
     return {graph: opener(recipe, folder, graph) for graph in recipe.wanted or recipe.graphs}
 
 

@@ -107,15 +107,8 @@ def _ranges(recipe: Recipe, is_text: bool) -> dict[str, Range]:
 
 def _keep_in_fp32(trt: Any, network: Any) -> None:
     """Normalisation and the residual stream overflow in FP16, and the head needs its digits. Names mark them."""
-    kinds = trt.LayerType
-    arithmetic = {
-        kinds.NORMALIZATION,
-        kinds.ELEMENTWISE,
-        kinds.REDUCE,
-        kinds.UNARY,
-        kinds.MATRIX_MULTIPLY,
-        kinds.SELECT,
-    }
+    kinds = "NORMALIZATION", "ELEMENTWISE", "REDUCE", "UNARY", "MATRIX_MULTIPLY", "SELECT"
+    arithmetic = {getattr(trt.LayerType, kind) for kind in kinds}
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.name.startswith("full_") and layer.type in arithmetic and layer.get_output(0).dtype == trt.float32:
             layer.precision = trt.float32

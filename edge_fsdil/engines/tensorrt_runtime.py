@@ -14,7 +14,7 @@ import numpy as np
 from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.interface import Reader, Recipe
-from edge_fsdil.engines.libraries import load_library
+from edge_fsdil.engines.libraries import CUDA_RUNTIME, load_library
 
 _errors: deque[str] = deque(maxlen=3)
 
@@ -39,10 +39,6 @@ def refusal(action: str, next_step: str) -> EdgeFsdilError:
     return EdgeFsdilError(f"TensorRT could not {action}{ending}.", next_step)
 
 
-def runtime() -> Any:
-    return load_library("cuda.bindings.runtime")
-
-
 def checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if int(status) != 0:
@@ -56,7 +52,7 @@ class Buffer:
     """Device memory, with a pinned twin if the host reads or writes it. Freed with this object."""
 
     def __init__(self, size: int, pinned: bool) -> None:
-        cuda = runtime()
+        cuda = load_library(CUDA_RUNTIME)
         self.size = size
         self.device = int(checked(cuda.cudaMalloc(size)))
         weakref.finalize(self, cuda.cudaFree, self.device)
@@ -71,7 +67,7 @@ class Buffer:
 
 class Stream:
     def __init__(self) -> None:
-        self._cuda = cuda = runtime()
+        self._cuda = cuda = load_library(CUDA_RUNTIME)
         self._stream = checked(cuda.cudaStreamCreateWithFlags(cuda.cudaStreamNonBlocking))
         weakref.finalize(self, cuda.cudaStreamDestroy, self._stream)
         self.handle = int(self._stream)

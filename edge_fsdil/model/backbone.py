@@ -60,6 +60,10 @@ class Backbone(Struct, frozen=True):
         """The class token and the patches."""
         return 1 + (self.image_size // self.architecture.image.patch_size) ** 2
 
+    def shape_of(self, tower: str) -> TowerShape:
+        """`tower` is "image" or "text"."""
+        return getattr(self.architecture, tower)
+
     def same_towers(self, other: "Backbone") -> bool:
         return (self.sha256, self.image_size) == (other.sha256, other.image_size)
 

@@ -10,17 +10,9 @@ from open_clip.transformer import VisionTransformer
 
 from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.model.backbone import (
-    SMALL_BACKBONE,
-    Activation,
-    Architecture,
-    Backbone,
-    ImageTowerShape,
-    TextTowerShape,
-)
+from edge_fsdil.model.backbone import SMALL_BACKBONE, Architecture, Backbone, ImageTowerShape, TextTowerShape
 from edge_fsdil.model.checkpoints import cache_for, open_clip_weights
-from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs
-from edge_fsdil.model.tokenizer import TEXT_PREFIX
+from edge_fsdil.model.inputs import PROMPT_LENGTH, TEXT_PREFIX, Prompts, pack_texts, prompt_inputs
 from edge_fsdil.model.tower import Weights, make_tower
 
 _SCHEMES = ("hf-hub:", "local-dir:")
@@ -102,7 +94,7 @@ def _text_shape(tower: Any, model_name: str) -> TextTowerShape | None:
 
 def _shape(transformer: Any) -> dict[str, Any]:
     block = transformer.resblocks[0]
-    activation: Activation = "quick_gelu"
+    activation = "quick_gelu"
     if isinstance(block.mlp.gelu, torch.nn.GELU):
         activation = "gelu_tanh" if block.mlp.gelu.approximate == "tanh" else "gelu"
     return {

@@ -6,8 +6,9 @@ installed, and lets the forward and gradient graphs share one file of weights.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partialmethod
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Union
 
 import numpy as np
 import onnx
@@ -23,6 +24,7 @@ _ALIGNMENT = 4096  # lets a runtime map the weights instead of copying them
 # "half" is FP16 in a mixed-precision graph and FP32 otherwise; "full" is always FP32.
 Kind = Literal["full", "half", "bool", "uint8", "int8", "int32", "int64"]
 Dims = Sequence[int | str]
+Operand = Union["Value", float, list[int]]  # a number takes the type of the value beside it; a list is a shape or axes
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,37 @@ class Value:
     kind: Kind
     shape: tuple[int, ...] = ()  # known only after `reshape`
 
-    def op(
-        self, op_type: str, *others: "Value | float | list[int]", kind: Kind | None = None, **attributes: Any
-    ) -> "Value":
-        """Numbers become constants of this value's type, and lists become shapes or axes."""
+    def op(self, op_type: str, *others: Operand, kind: Kind | None = None, **attributes: Any) -> "Value":
         inputs = [other if isinstance(other, Value) else self._literal(other) for other in others]
         return self.graph.node(op_type, [self, *inputs], [kind or self.kind], **attributes)[0]
+
+    __add__ = __radd__ = partialmethod(op, "Add")
+    __mul__ = __rmul__ = partialmethod(op, "Mul")
+    __sub__ = partialmethod(op, "Sub")
+    __truediv__ = partialmethod(op, "Div")
+    __pow__ = partialmethod(op, "Pow")
+    __matmul__ = partialmethod(op, "MatMul")
+    __lt__ = partialmethod(op, "Less", kind="bool")
+    __le__ = partialmethod(op, "LessOrEqual", kind="bool")
+    __gt__ = partialmethod(op, "Greater", kind="bool")
+
+    def __rsub__(self, other: float) -> "Value":
+        return self._literal(other) - self
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self._literal(other) / self
+
+    def __getitem__(self, index: Any) -> "Value":
+        """Slices, new axes and a last whole number, as in NumPy."""
+        value, parts = self, index if isinstance(index, tuple) else (index,)
+        for axis, part in enumerate(parts, -len(parts) if parts[0] is ... else 0):
+            if part is None:
+                value = value.op("Unsqueeze", [axis])
+            elif isinstance(part, int):
+                value = value.op("Gather", self.graph.constant(np.array(part), "int64"), axis=axis)
+            elif part not in (..., slice(None)):
+                value = value.op("Slice", [part.start or 0], [_END if part.stop is None else part.stop], [axis])
+        return value
 
     def to(self, kind: Kind) -> "Value":
         if self.graph.dtype(kind) == self.graph.dtype(self.kind):
@@ -51,9 +78,6 @@ class Value:
     def permute(self, *order: int) -> "Value":
         return self.op("Transpose", perm=order)
 
-    def slice(self, axis: int, start: int, end: int = _END) -> "Value":
-        return self.op("Slice", [start], [end], [axis])
-
     def sum(self) -> "Value":
         return self.graph.sum(self, -1, keepdims=True)
 
@@ -63,51 +87,6 @@ class Value:
     @property
     def T(self) -> "Value":
         return self.permute(1, 0)
-
-    def __getitem__(self, parts: tuple[Any, ...]) -> "Value":
-        """Slices and new axes, as in NumPy."""
-        value, first = self, -len(parts) if parts[0] is ... else 0
-        for axis, part in enumerate(parts, first):
-            if part is None:
-                value = value.op("Unsqueeze", [axis])
-            elif part not in (..., slice(None)):
-                value = value.slice(axis, part.start or 0, _END if part.stop is None else part.stop)
-        return value
-
-    def __add__(self, other: "Value | float") -> "Value":
-        return self.op("Add", other)
-
-    def __sub__(self, other: "Value | float") -> "Value":
-        return self.op("Sub", other)
-
-    def __rsub__(self, other: float) -> "Value":
-        return self._literal(other) - self
-
-    def __mul__(self, other: "Value | float") -> "Value":
-        return self.op("Mul", other)
-
-    def __truediv__(self, other: "Value | float") -> "Value":
-        return self.op("Div", other)
-
-    def __rtruediv__(self, other: float) -> "Value":
-        return self._literal(other) / self
-
-    def __pow__(self, other: float) -> "Value":
-        return self.op("Pow", other)
-
-    def __lt__(self, other: "Value | float") -> "Value":
-        return self.op("Less", other, kind="bool")
-
-    def __le__(self, other: "Value | float") -> "Value":
-        return self.op("LessOrEqual", other, kind="bool")
-
-    def __gt__(self, other: "Value | float") -> "Value":
-        return self.op("Greater", other, kind="bool")
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __matmul__(self, other: "Value") -> "Value":
-        return self.op("MatMul", other)
 
     def _literal(self, value: float | list[int]) -> "Value":
         return self.graph.constant(np.array(value), "int64" if isinstance(value, list) else self.kind)
@@ -217,9 +196,8 @@ class Graph:
         return self.node("TopK", [x, count], ["full", "int64"], largest=0)[0]
 
     def save(self, path: Path) -> Path:
-        graph = helper.make_graph(
-            self._nodes, path.stem, self._inputs, self._outputs, list(self._initializers.values())
-        )
+        initializers = list(self._initializers.values())
+        graph = helper.make_graph(self._nodes, path.stem, self._inputs, self._outputs, initializers)
         opsets = [helper.make_opsetid("", OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="edge-fsdil")
         path.write_bytes(model.SerializeToString())

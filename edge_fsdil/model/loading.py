@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
@@ -52,10 +52,7 @@ def load_weights(backbone: Backbone) -> Weights:
         except EdgeFsdilError as error:
             raise EdgeFsdilError(error.cause, f"Check the network. {_LOAD_THEM}") from error
     if not has_weights(backbone):
-        raise EdgeFsdilError(
-            f"{backbone.name} no longer has the weights that this classifier learned on.",
-            _LOAD_THEM,
-        )
+        raise EdgeFsdilError(f"{backbone.name} no longer has the weights that this classifier learned on.", _LOAD_THEM)
     return safetensors.torch.load_file(weights_path(backbone.sha256))  # mapped, so all towers share one copy
 
 
@@ -110,12 +107,8 @@ def _read_checkpoint(name: str) -> tuple[Architecture, Arrays]:
 @contextmanager
 def _quiet_libraries() -> Iterator[None]:
     """Their logs repeat a failure that we report, or announce random weights that we never use."""
-    loggers = [logging.getLogger(name) for name in (None, "huggingface_hub")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
+    with ExitStack() as restoring:
+        for logger in map(logging.getLogger, (None, "huggingface_hub")):
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -19,7 +19,12 @@ _TAPS_WITH_MAXIMA = 2  # they see a tiny defect anywhere; the last tap's earns n
 _SIGNATURE_CHANNELS = 64
 
 # The graphs that classify: to the first tap, through every layer, and that with slots for prompts.
+# The other graphs are named after their tower, "image" or "text", and give its embeddings alone.
 HALF, WHOLE, PROMPTED = CLASSIFYING = "half", "whole", "prompted"
+
+
+def tower_of(graph: str) -> str:
+    return "text" if graph == "text" else "image"
 
 
 def tap_depths(layers: int) -> tuple[int, ...]:
@@ -92,9 +97,8 @@ def read_out(
             parts.append(_unit(xp, xp.amax(tapped[block.tap], axis=1)))
         else:
             parts.append(_unit(xp, (cells @ tapped[block.tap] @ groups).reshape(-1, block.width)))
-    signatures = parts[0].reshape(-1, GRID**2, channels) @ xp.asarray(
-        folding(channels, signature_width(width) // GRID**2)
-    )
+    fewer = xp.asarray(folding(channels, signature_width(width) // GRID**2))
+    signatures = parts[0].reshape(-1, GRID**2, channels) @ fewer
     patches = (tapped[0] @ groups).reshape(-1, count, channels)
     return xp.concatenate(parts, axis=1), patches, _unit(xp, signatures.reshape(-1, signature_width(width)))
 

@@ -4,10 +4,7 @@ The slots come last in the sequence. B: batch, T: tokens with slots, S: slots, W
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +12,11 @@ from torch import Tensor
 
 from edge_fsdil.model.backbone import Activation, Backbone, ImageTowerShape, TowerShape
 from edge_fsdil.model.inputs import HIDDEN
-from edge_fsdil.model.readout import tap_depths
 
 Weights = dict[str, Tensor]
 Inputs = dict[str, Tensor]
 
-BLOCK_LINEARS = ("query", "key", "value", "out", "fc1", "fc2")
+_BLOCK_LINEARS = ("query", "key", "value", "out", "fc1", "fc2")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 MASK_ALIGNMENT = 16  # elements
 
@@ -35,7 +31,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 def tower_weights(backbone: Backbone, weights: Weights, tower: str) -> Weights:
     """One tower's stored weights, with constant factors folded in and positions fitted to the image size."""
     own = {name.removeprefix(f"{tower}."): tensor for name, tensor in weights.items() if name.startswith(f"{tower}.")}
-    shape = tower_shape(backbone, tower)
+    shape = backbone.shape_of(tower)
     for layer in range(shape.layers):
         own[f"{layer}.query.scale"] = torch.full((shape.width,), (shape.width // shape.heads) ** -0.5)
         # It cancels in the softmax, but is large enough to cost 16-bit scores most of their digits.
@@ -49,11 +45,6 @@ def tower_weights(backbone: Backbone, weights: Weights, tower: str) -> Weights:
         own["positions"] = _resized_positions(own["positions"], shape, backbone.image_size // shape.patch_size)
         own["patch.weight"] = own["patch.weight"].permute(0, 2, 3, 1).flatten(1)  # a convolution as a linear layer
     return own
-
-
-def tower_shape(backbone: Backbone, tower: str) -> TowerShape:
-    shape: TowerShape = getattr(backbone.architecture, tower)
-    return shape
 
 
 def _resized_positions(positions: Tensor, shape: ImageTowerShape, side: int) -> Tensor:
@@ -81,43 +72,76 @@ def _aligned(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return padded[..., :columns].copy_(mask)
 
 
-class Tower(ABC):
-    """Matrix products run in `dtype`; the residual stream, normalisation and output stay in FP32."""
+class Tower:
+    """Matrix products run in `dtype`; the residual stream, normalisation and output stay in FP32.
+
+    Its inputs are an `image` or packed texts, with `prompts` and `gates`. All texts are one sequence, so their B is 1.
+    """
 
     def __init__(self, shape: TowerShape, weights: Weights, device: str, dtype: torch.dtype) -> None:
         self.shape, self.device, self.dtype = shape, device, dtype
         self.seen: dict[str, tuple[Tensor, Tensor]] | None = None  # filled for calibration.py
-        self.weights = {
-            name: tensor.to(device, self._dtype_of(name.rpartition(".")[0])) for name, tensor in weights.items()
-        }
+        self.weights = {name: tensor.to(device, self._dtype_of(name)) for name, tensor in weights.items()}
+        if isinstance(shape, ImageTowerShape):
+            self._mean, self._std = (255 * torch.tensor(part, device=device) for part in (shape.mean, shape.std))
 
-    def _dtype_of(self, part: str) -> torch.dtype:
-        layer, _, kind = part.rpartition(".")
-        if kind not in BLOCK_LINEARS:
+    def _dtype_of(self, name: str) -> torch.dtype:
+        layer, _, part = name.partition(".")
+        if not part.startswith(_BLOCK_LINEARS):
             return torch.float32
         # CLIP's early layers pick the patches that become scratch tokens. BF16 tips that choice, and the gradients.
         is_early = 3 * int(layer) < self.shape.layers
         return torch.float32 if is_early and self.dtype == torch.bfloat16 else self.dtype
 
     def __call__(self, inputs: Inputs, hides_slots: bool = True) -> Tensor:
-        """Unit embeddings [B·R, embedding] for an `image` or packed texts, with `prompts` and `gates`.
+        """Unit embeddings [B·R, embedding].
 
         A caller who knows that the first layer writes every slot says so, and attention then needs no mask for them.
         """
-        return self._embedding(deque(self._layers(inputs, hides_slots, whole_last=False), maxlen=1)[0])
+        return self._embedding(self._layers(inputs, self.shape.layers, (), hides_slots)[0])
 
-    def _layers(self, inputs: Inputs, hides_slots: bool, whole_last: bool) -> Iterator[Tensor]:
-        """Each block's output [B, T, W]. Unless it is wanted whole, the last computes only the rows read out."""
+    def tapped(
+        self, inputs: Inputs, depth: int, taps: Sequence[int], hides_slots: bool
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Each tap's patches within `depth` layers, after the final norm, and the embedding if those are all."""
+        rows, at_taps = self._layers(inputs, depth, taps, hides_slots)
+        tapped = [self._norm(self._patches(x), "final_norm") for x in at_taps]
+        return tapped, self._embedding(rows) if depth == self.shape.layers else None
+
+    def tokens(self, inputs: Inputs) -> Tensor:
+        """[B, T, W] after the last layer and the final norm."""
+        _, (last,) = self._layers(inputs, self.shape.layers, [self.shape.layers], hides_slots=True)
+        return self._norm(last, "final_norm")
+
+    def _layers(
+        self, inputs: Inputs, depth: int, taps: Sequence[int], hides_slots: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The rows [B, R, W] that are read out after `depth` layers, and all [B, T, W] after each number in `taps`."""
         prompts, gates = inputs["prompts"].unbind(1), inputs["gates"]  # layers of [B, S, W]; [B, layers, S]
         x, slots = self._embed(inputs, prompts[0])
-        count = x.shape[1]
+        count, at_taps = x.shape[1], []
         x = torch.cat([x, slots], dim=1)
-        for layer, mask in enumerate(self._masks(inputs, count, hides_slots)):
+        for layer, mask in enumerate(self._masks(inputs, count, hides_slots)[:depth]):
             if layer > 0 and slots.shape[1]:
                 x[:, count:] = torch.lerp(x[:, count:].clone(), prompts[layer], gates[:, layer, :, None])
-            is_cut = layer == self.shape.layers - 1 and not whole_last
-            x = self._block(x, layer, mask, (lambda rows: self._read(rows, inputs)) if is_cut else None)
-            yield x
+            x = self._block(x, layer, mask, inputs, is_cut=layer + 1 == depth and depth not in taps)
+            if layer + 1 in taps:
+                at_taps.append(x)
+        return self._read(x, inputs) if depth in taps else x, at_taps
+
+    def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:
+        """The input's tokens [B, T−S, W] and the first layer's slots [B, S, W]."""
+        positions = self.weights["positions"]
+        if not isinstance(self.shape, ImageTowerShape):
+            x = F.embedding(inputs["tokens"], self.weights["vocabulary"]) + F.embedding(inputs["positions"], positions)
+            return x[None], first_prompts + positions[1 : 1 + first_prompts.shape[1]]
+        pixels, patch = (inputs["image"].float() - self._mean) / self._std, self.shape.patch_size
+        patches = pixels.unflatten(2, (-1, patch)).unflatten(1, (-1, patch)).transpose(2, 3).flatten(3).flatten(1, 2)
+        class_token = self.weights["class_token"].expand(len(pixels), 1, -1)
+        x = torch.cat([class_token, self._linear(patches, "patch")], dim=1) + positions
+        if "pre_norm.weight" in self.weights:
+            return self._norm(x, "pre_norm"), self._norm(first_prompts, "pre_norm")
+        return x, first_prompts
 
     def _masks(self, inputs: Inputs, count: int, hides_slots: bool) -> Sequence[Tensor | None]:
         """For each layer, what is added to its attention scores: [B, 1, T or 1, T]."""
@@ -128,26 +152,37 @@ class Tower(ABC):
         hidden = F.pad((1 - written) * HIDDEN, (count, 0)).transpose(0, 1)[:, :, None, None]
         return _aligned(hidden if causal is None else hidden + causal, self.dtype).unbind()
 
-    def _embedding(self, rows: Tensor) -> Tensor:
-        x = self._norm(self._pool(rows), "final_norm")
-        if "projection.weight" in self.weights:
-            x = self._linear(x, "projection")
-        return F.normalize(x, dim=-1)
+    def _block(self, x: Tensor, layer: int, mask: Tensor | None, inputs: Inputs, is_cut: bool) -> Tensor:
+        """One that is cut computes only the rows that are read out."""
 
-    def _block(self, x: Tensor, layer: int, mask: Tensor | None, read: Callable[[Tensor], Tensor] | None) -> Tensor:
         def heads(rows: Tensor, name: str) -> Tensor:
             return self._linear(rows, f"{layer}.{name}").unflatten(-1, (self.shape.heads, -1)).transpose(1, 2)
 
         normed = self._norm(x, f"{layer}.norm1").to(self.weights[f"{layer}.key.weight"].dtype)
         key, value = heads(normed, "key"), heads(normed, "value")
-        if read is not None:
-            x, normed = read(x), read(normed)
+        if is_cut:
+            x, normed = self._read(x, inputs), self._read(normed, inputs)
             if mask is not None and mask.shape[-2] > 1:
-                mask = _aligned(read(mask[:, 0])[:, None], self.dtype)
+                mask = _aligned(self._read(mask[:, 0], inputs)[:, None], self.dtype)
         attended = _attend(heads(normed, "query"), key, value, mask)
         x = x + self._linear(attended.transpose(1, 2).flatten(2), f"{layer}.out")
         inner = self._linear(self._norm(x, f"{layer}.norm2"), f"{layer}.fc1")
         return x + self._linear(_ACTIVATIONS[self.shape.activation](inner), f"{layer}.fc2")
+
+    def _read(self, x: Tensor, inputs: Inputs) -> Tensor:
+        """[B, T, ·] → [B, R, ·]: each text's end token, an image's class token, or its patches."""
+        if not isinstance(self.shape, ImageTowerShape):
+            return inputs["readout"].to(x.dtype) @ x
+        return x[:, :1] if self.shape.pooling == "class" else self._patches(x)
+
+    def _patches(self, x: Tensor) -> Tensor:
+        return x[:, 1 : len(self.weights["positions"])]
+
+    def _embedding(self, rows: Tensor) -> Tensor:
+        x = self._norm(rows.mean(dim=1) if isinstance(self.shape, ImageTowerShape) else rows[0], "final_norm")
+        if "projection.weight" in self.weights:
+            x = self._linear(x, "projection")
+        return F.normalize(x, dim=-1)
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         weight = self.weights[f"{name}.weight"]
@@ -160,78 +195,11 @@ class Tower(ABC):
             self.seen.setdefault(name, (x, normed))
         return normed
 
-    @abstractmethod
-    def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:
-        """The input's tokens [B, T−S, W] and the first layer's slots [B, S, W]."""
-
-    @abstractmethod
-    def _read(self, x: Tensor, inputs: Inputs) -> Tensor:
-        """[B, T, ·] → [B, R, ·]."""
-
-    @abstractmethod
-    def _pool(self, rows: Tensor) -> Tensor:
-        """[B, R, W] → one row per embedding."""
-
-
-class ImageTower(Tower):
-    shape: ImageTowerShape
-
-    def __init__(self, shape: ImageTowerShape, weights: Weights, device: str, dtype: torch.dtype) -> None:
-        super().__init__(shape, weights, device, dtype)
-        self._mean = 255 * torch.tensor(shape.mean, device=device)
-        self._std = 255 * torch.tensor(shape.std, device=device)
-
-    def tapped(self, inputs: Inputs, depth: int, hides_slots: bool) -> tuple[list[Tensor], Tensor | None]:
-        """Each tap's patches within `depth` layers, after the final norm, and the embedding if those are all."""
-        layers, taps, tapped = self.shape.layers, tap_depths(self.shape.layers), []
-        for done, x in enumerate(islice(self._layers(inputs, hides_slots, whole_last=layers in taps), depth), 1):
-            if done in taps:
-                tapped.append(self._norm(self._patches(x), "final_norm"))
-        return tapped, self._embedding(self._read(x, inputs) if layers in taps else x) if depth == layers else None
-
-    def tokens(self, inputs: Inputs) -> Tensor:
-        """[B, T, W] after the last layer and the final norm."""
-        return self._norm(deque(self._layers(inputs, True, whole_last=True), maxlen=1)[0], "final_norm")
-
-    def _patches(self, x: Tensor) -> Tensor:
-        return x[:, 1 : len(self.weights["positions"])]
-
-    def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:
-        pixels, patch = (inputs["image"].float() - self._mean) / self._std, self.shape.patch_size
-        patches = pixels.unflatten(2, (-1, patch)).unflatten(1, (-1, patch)).transpose(2, 3).flatten(3).flatten(1, 2)
-        class_token = self.weights["class_token"].expand(len(pixels), 1, -1)
-        x = torch.cat([class_token, self._linear(patches, "patch")], dim=1) + self.weights["positions"]
-        if "pre_norm.weight" in self.weights:
-            return self._norm(x, "pre_norm"), self._norm(first_prompts, "pre_norm")
-        return x, first_prompts
-
-    def _read(self, x: Tensor, inputs: Inputs) -> Tensor:
-        return x[:, :1] if self.shape.pooling == "class" else self._patches(x)
-
-    def _pool(self, rows: Tensor) -> Tensor:
-        return rows.mean(dim=1)
-
-
-class TextTower(Tower):
-    """Reads all classes as one packed sequence, so B is 1."""
-
-    def _embed(self, inputs: Inputs, first_prompts: Tensor) -> tuple[Tensor, Tensor]:
-        positions = self.weights["positions"]
-        x = F.embedding(inputs["tokens"], self.weights["vocabulary"]) + F.embedding(inputs["positions"], positions)
-        return x[None], first_prompts + positions[1 : 1 + first_prompts.shape[1]]
-
-    def _read(self, x: Tensor, inputs: Inputs) -> Tensor:
-        return inputs["readout"].to(x.dtype) @ x
-
-    def _pool(self, rows: Tensor) -> Tensor:
-        return rows[0]
-
 
 def make_tower(
     backbone: Backbone, weights: Weights, tower: str, device: str = "cpu", dtype: torch.dtype = torch.float32
 ) -> Tower:
-    """`tower` is "image" or "text"."""
-    own = tower_weights(backbone, weights, tower)
-    if tower == "image":
-        return ImageTower(backbone.architecture.image, own, device, dtype)
-    return TextTower(tower_shape(backbone, tower), own, device, dtype)
+    return Tower(backbone.shape_of(tower), tower_weights(backbone, weights, tower), device, dtype)
+
+
+ImageTower = Tower  # HANDOVER
