@@ -30,13 +30,13 @@ from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
 
 EMBEDDINGS, POOLED, DIFFERENCES, GRADIENTS = "embeddings", "pooled patches", "differences between states", "gradients"
-SINGLES = "single patches"
+SINGLE_PATCHES = "single patches"
 _LEAST_FOR_ANSWERS = 0.9999  # the head is in FP32 in every engine
 LEAST_COSINES = {
-    "fp32": {EMBEDDINGS: 0.9999, POOLED: 0.9999, SINGLES: 0.999, DIFFERENCES: 0.999, GRADIENTS: 0.9999},
-    "fp16": {EMBEDDINGS: 0.998, POOLED: 0.998, SINGLES: 0.99, DIFFERENCES: 0.995, GRADIENTS: 0.99},
-    "bf16": {EMBEDDINGS: 0.995, POOLED: 0.995, SINGLES: 0.97, DIFFERENCES: 0.97, GRADIENTS: 0.97},
-    "int8": {EMBEDDINGS: 0.98, POOLED: 0.98, SINGLES: 0.9, DIFFERENCES: 0.94},
+    "fp32": {EMBEDDINGS: 0.9999, POOLED: 0.9999, SINGLE_PATCHES: 0.999, DIFFERENCES: 0.999, GRADIENTS: 0.9999},
+    "fp16": {EMBEDDINGS: 0.998, POOLED: 0.998, SINGLE_PATCHES: 0.99, DIFFERENCES: 0.995, GRADIENTS: 0.99},
+    "bf16": {EMBEDDINGS: 0.995, POOLED: 0.995, SINGLE_PATCHES: 0.97, DIFFERENCES: 0.97, GRADIENTS: 0.97},
+    "int8": {EMBEDDINGS: 0.98, POOLED: 0.98, SINGLE_PATCHES: 0.9, DIFFERENCES: 0.94},
 }
 
 Cosines = Iterator[tuple[str, Array]]
@@ -96,7 +96,7 @@ def _compare_reader(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -
             yield DIFFERENCES, _cosines(*((each - each.mean(axis=0)).ravel() for each in both))
     # Novelty reads how a patch differs from the others, so what they all share is left out.
     own = (each - each.mean(axis=1, keepdims=True) for each in (patches, their_patches))
-    yield SINGLES, np.median(_cosines(*own), axis=1)
+    yield SINGLE_PATCHES, np.median(_cosines(*own), axis=1)
 
     head = _sample_head(expected[: len(states)], their_patches[: len(states)], spans)
     answers, found, patches = _read(recipe, reader, cases[:1], head, spans)

@@ -12,7 +12,8 @@ from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.model.backbone import SMALL_BACKBONE, Architecture, Backbone, ImageTowerShape, TextTowerShape
 from edge_fsdil.model.checkpoints import cache_for, open_clip_weights
-from edge_fsdil.model.inputs import PROMPT_LENGTH, TEXT_PREFIX, Prompts, pack_texts, prompt_inputs
+from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs
+from edge_fsdil.model.tokenizer import TEXT_PREFIX
 from edge_fsdil.model.tower import Weights, make_tower
 
 _SCHEMES = ("hf-hub:", "local-dir:")

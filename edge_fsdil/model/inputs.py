@@ -1,23 +1,14 @@
-"""An engine's inputs, from deployed prompts and from class names."""
+"""An engine's inputs, from deployed prompts and from class texts."""
 
-import runpy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, softmax
 from edge_fsdil.model.backbone import TextTowerShape, TowerShape
 
-TEXT_PREFIX = "a photo of a"
-PROMPT_LENGTH = 4  # also the length of that prefix
-HIDDEN = -1e4  # added to an attention score; larger constants overflow in FP16
-
-Tokens = Sequence[int]
+PROMPT_LENGTH = 4  # also the length of "a photo of a"
 
 
 def prompt_inputs(tokens: Array, layers: int, batch: int) -> Arrays:
@@ -54,22 +45,9 @@ class Prompts:
 See = Callable[[Prompts, Array], tuple[Array, Array]]  # from images [batch, size, size, 3] to features and patches
 
 
-def tokenize(tower: TextTowerShape, texts: list[str]) -> list[list[int]]:
-    """Each text's tokens after the prefix, through the end token, and never cut short."""
-    rows = _tokenizer(tower.tokenizer)(texts, context_length=tower.context_length + 1).tolist()
-    return [row[len(tower.prefix_tokens) : row.index(tower.end_token) + 1] for row in rows]
+HIDDEN = -1e4  # added to an attention score; larger constants overflow in FP16
 
-
-@cache
-def _tokenizer(model_name: str | None) -> Any:
-    if model_name is not None:
-        import open_clip
-
-        return open_clip.get_tokenizer(model_name)
-    # That one file stands alone. The package around it takes seconds to import, and fails beside a wrong torchvision.
-    package = find_spec("open_clip")
-    assert package and package.origin
-    return runpy.run_path(str(Path(package.origin).with_name("tokenizer.py")))["SimpleTokenizer"]()
+Tokens = Sequence[int]
 
 
 def pack_texts(tower: TextTowerShape, texts: Sequence[Tokens]) -> Arrays:
