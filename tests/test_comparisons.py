@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.encoder import reference_encoder
+from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import REFERENCE, Choice, Recipe
 from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.learning.next_version import learn

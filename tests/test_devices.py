@@ -18,7 +18,8 @@ from edge_fsdil.engines import cache, hardware
 from edge_fsdil.engines.hardware import detected_name, load_device_config, shipped_names
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.libraries import load_library
-from edge_fsdil.engines.selection import candidates, select
+from edge_fsdil.engines.selection import select
+from edge_fsdil.engines.table import candidates
 from edge_fsdil.measure import telemetry
 from edge_fsdil.versions.store import Home
 from pictures import picture, shots

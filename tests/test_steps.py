@@ -8,10 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from edge_fsdil.engines.cache import Verdict
-from edge_fsdil.engines.device_config import load_device_config
-from edge_fsdil.engines.interface import REFERENCE, Recipe
-from edge_fsdil.engines.pytorch import TorchLearner
+from edge_fsdil.engines.hardware import load_device_config
+from edge_fsdil.engines.interface import REFERENCE, Recipe, Verdict
+from edge_fsdil.engines.pytorch import TorchGradientPass
 from edge_fsdil.engines.selection import Towers, select
 from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.model.inputs import pack_texts
@@ -33,7 +32,9 @@ def clip(tiny_clip):
 
 def task_on(version, device="cpu", dtype=torch.float32, progress=lambda *_: None, **settings):
     backbone, weights = version.backbone, load_weights(version.backbone)
-    opened = {tower: TorchLearner(make_tower(backbone, weights, tower, device, dtype)) for tower in ("image", "text")}
+    opened = {
+        tower: TorchGradientPass(make_tower(backbone, weights, tower, device, dtype)) for tower in ("image", "text")
+    }
     towers = Towers(Recipe(backbone, REFERENCE, "learning", load_device_config("cpu")), Verdict(None), opened)
     bench = SimpleNamespace(towers=lambda *_: towers, progress=progress)
     return Task(version, Shots(version, shots("day", 2)), None, Settings(**settings), bench)

@@ -16,8 +16,8 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import make_private_folder, replacing, write_atomically, writing
 from edge_fsdil.core.paths import shipped
 from edge_fsdil.engines.cache import folder_of
-from edge_fsdil.engines.device_config import load_device_config
 from edge_fsdil.engines.encoder import Runtime, runtime_of
+from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.selection import passing_verdict, select
 from edge_fsdil.head.head import REASONS

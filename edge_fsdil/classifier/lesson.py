@@ -87,9 +87,7 @@ class LearnResult:
     swapped: list[list[str]] = field(default_factory=list)  # the pairs of classes that the objections call swapped
     cautions: list[str] = field(default_factory=list)  # what to know about the version, though it is no objection
     answers: list[ScoredPicture] = field(default_factory=list)  # to its own shots, each by heads that had not seen it
-    suspects: list[ScoredPicture] = field(
-        default_factory=list
-    )  # whose label may be wrong, the clearest first
+    suspects: list[ScoredPicture] = field(default_factory=list)  # whose label may be wrong, the clearest first
     report: Score | None = None  # of the answers
     costs: dict[str, float] = field(default_factory=dict)  # points that each earlier domain loses, by its sums
     found_region: Region | None = None  # the part of the view's picture that it reads

@@ -201,10 +201,9 @@ def doctor(
     image_size: ImageSize = None,
 ) -> None:
     """Check this device and name each cure. The report holds no passwords, so it can go into a bug tracker."""
-    from edge_fsdil.measure.doctor.libraries import library_checks
-    from edge_fsdil.measure.doctor.device import machine_checks
-    from edge_fsdil.measure.doctor.device import site_checks
+    from edge_fsdil.measure.doctor.device import machine_checks, site_checks
     from edge_fsdil.measure.doctor.findings import Checks, Finding, examine
+    from edge_fsdil.measure.doctor.libraries import library_checks
 
     config, home, findings = Config(), where.folder, []
     stored: Checks = {}

@@ -142,6 +142,3 @@ class TensorRtGradientPass(_BuiltGradientPass):
         stream.copy(result.data_ptr(), ready.buffers[output].device, result.nbytes)
         stream.wait()
         return result
-
-
-Learner = GradientPass  # HANDOVER

@@ -177,6 +177,3 @@ class _Runs:
             name: tensor.detach().to(self._device, copy=copy).requires_grad_(tensor.requires_grad)
             for name, tensor in inputs.items()
         }
-
-
-TorchLearner = TorchGradientPass  # HANDOVER

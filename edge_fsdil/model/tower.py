@@ -200,6 +200,3 @@ def make_tower(
     backbone: Backbone, weights: Weights, tower: str, device: str = "cpu", dtype: torch.dtype = torch.float32
 ) -> Tower:
     return Tower(backbone.shape_of(tower), tower_weights(backbone, weights, tower), device, dtype)
-
-
-ImageTower = Tower  # HANDOVER

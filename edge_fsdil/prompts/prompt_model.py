@@ -19,7 +19,7 @@ from torch import Tensor
 
 from edge_fsdil.core.arrays import Arrays, chunks, normalize
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.engines.gradients import Learner, pulled_back
+from edge_fsdil.engines.gradients import GradientPass, pulled_back
 from edge_fsdil.engines.selection import Towers
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.calibration import neutral_vision_tokens
@@ -105,7 +105,7 @@ def _cycle(count: int, length: int) -> list[int]:
 
 
 class ImageSide:
-    def __init__(self, towers: Towers[Learner]) -> None:
+    def __init__(self, towers: Towers[GradientPass]) -> None:
         self._learner, self._chunk = towers.image, towers.recipe.config.image_chunk
 
     def embed(self, images: Tensor, tokens: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class ImageSide:
 
 
 class TextSide:
-    def __init__(self, towers: Towers[Learner], texts: Sequence[Tokens]) -> None:
+    def __init__(self, towers: Towers[GradientPass], texts: Sequence[Tokens]) -> None:
         shape = towers.recipe.backbone.architecture.text
         assert towers.text is not None and shape is not None
         self._learner = towers.text
@@ -175,7 +175,9 @@ def stored(parameters: Parameters) -> Arrays:
 
 
 class PromptModel:
-    def __init__(self, version: Version, state: Arrays, towers: Towers[Learner], reads_images: bool = True) -> None:
+    def __init__(
+        self, version: Version, state: Arrays, towers: Towers[GradientPass], reads_images: bool = True
+    ) -> None:
         """Without `reads_images`, its images are embeddings already."""
         learner = towers.text or towers.image
         self.device = learner.device

@@ -9,7 +9,8 @@ from fastapi import APIRouter, Depends
 from pydantic import Field
 
 from edge_fsdil.api import Classifier
-from edge_fsdil.classifier.classifier import ConflictError, Prediction
+from edge_fsdil.classifier.answering import Prediction
+from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.meters.digits import BLANK, MINUS, number_of, symbol_of, symbols_of

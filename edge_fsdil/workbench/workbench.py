@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, checksum, chunks
-from edge_fsdil.engines.device_config import DeviceConfig
+from edge_fsdil.engines.hardware import DeviceConfig
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import Towers, select
 from edge_fsdil.head.sums import Encoded

@@ -24,16 +24,17 @@ from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.child import Child
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines import hardware
-from edge_fsdil.engines.device_config import DeviceConfig, load_device_config
+from edge_fsdil.engines.hardware import DeviceConfig, load_device_config
 from edge_fsdil.engines.interface import Choice, Purpose, Recipe
-from edge_fsdil.engines.selection import candidates, passing_verdict, require_library, select
+from edge_fsdil.engines.selection import passing_verdict, select
+from edge_fsdil.engines.table import candidates, require_library
 from edge_fsdil.measure import telemetry
 from edge_fsdil.measure.bench.timing import AT_ONCE, Timing
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE, PAPERS_BACKBONE
 from edge_fsdil.model.readout import HALF, blocks_of
 from edge_fsdil.pictures.crops import Picture, to_pixels
 from edge_fsdil.pictures.drawn import STATES, gate_picture
-from edge_fsdil.pictures.examples import read_examples
+from edge_fsdil.pictures.folders import read_examples
 from edge_fsdil.pictures.video import recording_frames
 from edge_fsdil.site.config import Config
 from edge_fsdil.versions.store import Home

@@ -16,9 +16,9 @@ from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE
 from edge_fsdil.core.release import major_minor, release
 from edge_fsdil.engines import hardware
 from edge_fsdil.engines.cache import verdict_for
-from edge_fsdil.engines.device_config import detected_name, load_device_config, shipped_names
+from edge_fsdil.engines.hardware import detected_name, load_device_config, shipped_names
 from edge_fsdil.engines.interface import Purpose, Recipe
-from edge_fsdil.engines.selection import candidates, require_library
+from edge_fsdil.engines.table import candidates, require_library
 from edge_fsdil.measure import telemetry
 from edge_fsdil.measure.doctor.findings import Checks, Finding, Notes, examine, ok, problem, warning
 from edge_fsdil.model.backbone import Backbone

@@ -16,8 +16,8 @@ from edge_fsdil.core.arrays import chunks
 from edge_fsdil.engines.encoder import shared_encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import select
+from edge_fsdil.learning.edits import with_classes
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.label_set import with_classes
 from edge_fsdil.learning.next_version import learn
 from edge_fsdil.learning.regions import with_found_region
 from edge_fsdil.measure.evaluate.comparison import Comparison

@@ -20,7 +20,7 @@ from edge_fsdil.measure.evaluate.comparison import Comparison
 from edge_fsdil.model.backbone import SMALL_BACKBONE
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
 from edge_fsdil.model.loading import load_weights, obtain_backbone
-from edge_fsdil.model.tower import ImageTower, tower_weights
+from edge_fsdil.model.tower import Tower, tower_weights
 from edge_fsdil.pictures.crops import Picture, prepare, to_image
 from edge_fsdil.workbench.shots import Shots
 
@@ -125,7 +125,7 @@ class VisionState(Peer):
     def network() -> Network:
         backbone = obtain_backbone(SMALL_BACKBONE, IMAGE_SIZE)
         shape = backbone.architecture.image
-        tower = ImageTower(shape, tower_weights(backbone, load_weights(backbone), "image"), "cpu", torch.float32)
+        tower = Tower(shape, tower_weights(backbone, load_weights(backbone), "image"), "cpu", torch.float32)
         unprompted = prompt_inputs(Prompts.none(shape).tokens[:, :0], shape.layers, 1)
 
         def features(picture: Picture) -> Tensor:

@@ -12,7 +12,7 @@ from edge_fsdil.engines.interface import Recipe
 from edge_fsdil.model.calibration import neutral_vision_tokens
 from edge_fsdil.model.inputs import pack_texts, text_chunks
 from edge_fsdil.model.loading import load_weights
-from edge_fsdil.model.tower import DTYPES, ImageTower, Inputs, make_tower, tower_weights
+from edge_fsdil.model.tower import DTYPES, Inputs, Tower, make_tower, tower_weights
 from edge_fsdil.versions.version import Version
 
 _SIDES = ("key", "value")
@@ -20,7 +20,7 @@ _SIDES = ("key", "value")
 Adapter = Callable[[int, int, Tensor], Tensor]  # (layer, 0 for keys or 1 for values, tokens) → what is added to them
 
 
-class OpenTower(ImageTower):
+class OpenTower(Tower):
     """Its attention takes prefixes and an adapter."""
 
     prefixes: Sequence[Tensor] = ()

@@ -1,2 +1,0 @@
-# HANDOVER: edge_fsdil.engines.hardware
-from edge_fsdil.engines.hardware import *  # noqa: F403
