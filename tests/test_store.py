@@ -26,7 +26,7 @@ from edge_fsdil.classifier import classifier as following
 from edge_fsdil.core import files
 from edge_fsdil.learning.edits import child_of
 from edge_fsdil.versions import file as version_file
-from edge_fsdil.versions.file import encode_version, is_coherent, read_summary, read_version
+from edge_fsdil.versions.file import encode_in_parts, encode_version, is_coherent, read_summary, read_version
 from edge_fsdil.versions.store import KEPT_VERSIONS, Home
 from edge_fsdil.versions.version import Origin
 from pictures import contents, picture, shots
@@ -394,7 +394,7 @@ TestOperations.settings = settings(
 
 
 @pytest.mark.parametrize(
-    ("format", "edits"), [(1, ["rename class"]), *((each, ["correct", "rename class"]) for each in (2, 3))]
+    ("format", "edits"), [(1, ["rename class"]), *((each, ["correct", "rename class"]) for each in (2, 3, 4))]
 )
 def test_a_home_of_each_format_opens_whole(tmp_path, monkeypatch, run, format, edits):
     """Every later release must pass this without a fixture being rewritten."""
@@ -420,6 +420,24 @@ def test_a_home_of_each_format_opens_whole(tmp_path, monkeypatch, run, format, e
     assert (
         classifier.predict(fixture / "probe.png").probabilities == loaded.predict(fixture / "probe.png").probabilities
     )
+
+
+def test_a_home_of_format_4_loses_no_field_and_answers_as_it_did(tmp_path, monkeypatch):
+    """A field under another name would silently get its default, so each version must be written back as it is."""
+
+    def manifest(content):
+        return json.loads(json.loads(content[8:])["__metadata__"]["manifest"])
+
+    home = Home(shutil.copytree(fixture := FIXTURES / "format-4", tmp_path / "home"))
+    for number in home.numbers():
+        written, _ = encode_in_parts(home.read(number))
+        assert manifest(written) == manifest(home.version_path(number).read_bytes())
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    loaded = Classifier.load(tmp_path / "from file", fixture / "saved.fsdil", precision="fp32")
+    expected = json.loads((fixture / "expected.json").read_bytes())
+    for opened in (Classifier(home.path, precision="fp32"), loaded):
+        assert opened.predict(fixture / "probe.png").probabilities == pytest.approx(expected, rel=0.01)
+        assert opened.predict(picture("yellow")).label == "red" and len(opened.corrections()) == 1
 
 
 @pytest.mark.parametrize("format", [1, 2, 3])
