@@ -12,12 +12,11 @@ from edge_fsdil.engines.encoder import reference_encoder
 from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import REFERENCE, Choice, Recipe
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.next_version import learn
+from edge_fsdil.learning.next_version import Learning
+from edge_fsdil.measure.evaluate.comparison import FrozenTowers
+from edge_fsdil.measure.evaluate.methods import COMPARISONS
 from edge_fsdil.measure.evaluate.published import k_means, overlap
-from edge_fsdil.measure.evaluate.table import COMPARISONS
-from edge_fsdil.measure.evaluate.towers import FrozenTowers
-from edge_fsdil.prompts.methods import METHODS
-from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Workbench, no_progress
 from pictures import CLASSES, shots
@@ -179,9 +178,9 @@ def test_dytox_adds_a_token_and_a_head_and_trains_the_shared_block(towers, lesso
 
 @pytest.mark.parametrize(("length", "direction"), [(2, "vision-to-text"), (7, "vision-to-text"), (7, "none")])
 def test_pgo_bens_prompt_length(first, lessons, length, direction):
-    bench = Workbench(first.backbone, one_thread(), reference_encoder(first.backbone).see, "torch", "fp32")
-    settings, method = Settings(epochs=1, prompt_length=length, direction=direction), METHODS["pgo-ben"]
-    day = learn(first, "day", lessons[0], method, settings, bench).draft
-    night = learn(day, "night", lessons[1], method, Settings(epochs=1), bench).draft
+    bench = Workbench(reference_encoder(first.backbone, os.environ["EDGE_FSDIL_DEVICE_CONFIG"]))
+    settings = Settings(epochs=1, prompt_length=length, direction=direction)
+    day = Learning(first, "day", lessons[0], settings, bench).by("pgo-ben").draft
+    night = Learning(day, "night", lessons[1], Settings(epochs=1), bench).by("pgo-ben").draft
     assert night.prompts.tokens.shape == (3, length, 32)
     assert (night.prompts.tokens != day.prompts.tokens).any(axis=-1).all()

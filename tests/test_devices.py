@@ -12,14 +12,14 @@ from weakref import WeakValueDictionary
 import pytest
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.core.child import Child
 from edge_fsdil.core.paths import engines_path
-from edge_fsdil.engines import cache, hardware
+from edge_fsdil.core.process import Child
+from edge_fsdil.engines import hardware, selection
 from edge_fsdil.engines.hardware import detected_name, load_device_config, shipped_names
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.engines.selection import select
-from edge_fsdil.engines.table import candidates
+from edge_fsdil.engines.table import EngineSettings, candidates
 from edge_fsdil.measure import telemetry
 from edge_fsdil.versions.store import Home
 from pictures import picture, shots
@@ -131,13 +131,13 @@ OPENVINO = ["openvino int8"] * (platform.machine() == "x86_64")
 def test_auto_offers_only_what_the_cpu_is_made_for(system, flags, purpose, expected):
     system({"proc/cpuinfo": f"flags\t: {flags}\n"})
     assert [
-        f"{choice.engine} {choice.precision}" for choice in candidates(purpose, load_device_config("cpu"))
+        f"{choice.engine} {choice.precision}" for choice in candidates(purpose, EngineSettings(device_config="cpu"))
     ] == expected
 
 
 def test_a_first_lesson_on_a_cpu_builds_no_engine_for_learning(home, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    towers = select(Home(home).active().backbone, "learning", load_device_config("cpu"), precision="fp32")
+    towers = select(Home(home).active().backbone, "learning", EngineSettings("auto", "fp32", "cpu"))
     assert str(towers.recipe.choice) == "torch fp32 on cpu" and not list(engines_path().glob("*"))
 
 
@@ -164,8 +164,8 @@ def test_a_damaged_engine_is_rebuilt_and_a_killed_build_leaves_nothing(home, tmp
     with max(engines_path().glob("*/*"), key=lambda file: file.stat().st_size).open("r+b") as weights:
         weights.write(b"damage")
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "Child", killed_child)
-        patch.setattr(cache, "sys", SimpleNamespace(modules={}))  # as in a process without PyTorch
+        patch.setattr(selection, "Child", killed_child)
+        patch.setattr(selection, "sys", SimpleNamespace(modules={}))  # as in a process without PyTorch
         with pytest.raises(EdgeFsdilError, match="The build was killed"):
             Classifier(home).predict(picture("red"))
     assert not (engines_path() / "building").exists()
@@ -176,16 +176,16 @@ def test_a_gpus_build_that_ran_out_of_memory_is_not_tried_at_the_next_start(home
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     backbone, builds = Home(home).active().backbone, []
     recipe = Recipe(backbone, Choice("onnxruntime", "fp16", "cuda"), "inference", load_device_config("orin-nano"))
-    monkeypatch.setattr(cache, "Child", lambda *arguments: builds.append(arguments) or killed_child(*arguments))
+    monkeypatch.setattr(selection, "Child", lambda *arguments: builds.append(arguments) or killed_child(*arguments))
     for _ in range(2):
-        verdict = cache.verdict_for(recipe)
+        verdict = selection.verdict_for(recipe)
         assert "was killed" in verdict.failure and "in a day" in verdict.next_step and len(builds) == 1
 
 
 @pytest.mark.parametrize("purpose", ["inference", "learning"])
 def test_on_a_gpu_every_engine_in_16_bits_comes_before_any_in_32(monkeypatch, purpose):
     monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("Double", "8.7", 8, 12060))
-    choices = candidates(purpose, load_device_config("orin-nano"))
+    choices = candidates(purpose, EngineSettings(device_config="orin-nano"))
     assert [choice.precision for choice in choices if choice.device == "cuda"] == ["fp16"] * 3 + ["fp32"] * 3
     assert choices[0].engine == choices[3].engine == "tensorrt" and choices[6].device == "cpu"
 
@@ -236,8 +236,8 @@ def test_a_jetson_survives_an_aborting_onnx_runtime_and_says_that_it_has_no_gpu(
     monkeypatch.setattr(hardware, "gpu", lambda: None)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.delitem(sys.modules, "onnxruntime", raising=False)
-    monkeypatch.setattr("edge_fsdil.engines.selection.passing_verdict", lambda recipe: cache.Verdict(None))
-    towers = select(Home(home).active().backbone, "inference", load_device_config("orin-nano"), precision="fp32")
+    monkeypatch.setattr("edge_fsdil.engines.selection.passing_verdict", lambda recipe: selection.Verdict(None))
+    towers = select(Home(home).active().backbone, "inference", EngineSettings("auto", "fp32", "orin-nano"))
     assert towers.recipe.choice.engine == "torch" and "onnxruntime" not in sys.modules
     for words in ("This Jetson shows no GPU", "Loading onnxruntime crashed", "Assertion failed", "nvpmodel"):
         assert words in notices.text

@@ -36,7 +36,7 @@ def told(report, check):
 
 
 def library_findings(name):
-    return list(examine({name: libraries.library_checks()[name]}))
+    return list(examine({name: libraries.LIBRARY_CHECKS[name]}))
 
 
 def test_a_checkout_that_is_not_installed_or_lacks_a_dependency_gives_findings(run, home, monkeypatch):

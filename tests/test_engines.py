@@ -12,31 +12,30 @@ import pytest
 from onnx import numpy_helper
 
 from edge_fsdil import EdgeFsdilError
-from edge_fsdil.engines import cache, hardware, onnx_runtime
-from edge_fsdil.engines.hardware import load_device_config
+from edge_fsdil.engines import hardware, onnx_runtime, selection
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.selection import select
-from edge_fsdil.engines.table import ENGINES
+from edge_fsdil.engines.table import ENGINES, EngineSettings
+from edge_fsdil.model.backbone import has_weights, weights_path
 from edge_fsdil.model.loading import load_weights, obtain_backbone
-from edge_fsdil.model.weights import has_weights, weights_path
 
 
 def recipe_for(name, size=None, precision="fp32", device="cpu"):
     choice = Choice("onnxruntime", precision, device)
-    return Recipe(obtain_backbone(name, size), choice, "inference", load_device_config("cpu"))
+    return Recipe(obtain_backbone(name, size), choice, "inference", EngineSettings(device_config="cpu"))
 
 
 def test_the_engines_used_longest_ago_make_room(tiny_dino, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     recipes = [recipe_for(tiny_dino, size) for size in (16, 24, 32)]
-    folders = [cache.folder_of(recipe) for recipe in recipes]
+    folders = [selection.folder_of(recipe) for recipe in recipes]
     for age, recipe in enumerate(recipes[:2]):
-        cache.verdict_for(recipe)
+        selection.verdict_for(recipe)
         os.utime(folders[age], (age, age))
-    monkeypatch.setattr(cache, "_MOST_BYTES", 2.5 * sum(path.stat().st_size for path in folders[0].iterdir()))
-    cache.verdict_for(recipes[0])
-    cache.verdict_for(recipes[2])
+    monkeypatch.setattr(selection, "_MOST_BYTES", 2.5 * sum(path.stat().st_size for path in folders[0].iterdir()))
+    selection.verdict_for(recipes[0])
+    selection.verdict_for(recipes[2])
     assert [folder.exists() for folder in folders] == [True, False, True]
 
 
@@ -76,7 +75,7 @@ def test_weights_that_are_damaged_after_they_were_verified_are_noticed(tiny_dino
 def test_weights_that_cannot_be_had_are_tried_for_once_and_get_advice_that_fits(tiny_dino, notices):
     gone = msgspec.structs.replace(obtain_backbone(tiny_dino), name="/no/such/folder", sha256="0" * 64)
     with notices.at_level("INFO", "edge_fsdil"), pytest.raises(EdgeFsdilError, match="cannot be downloaded") as raised:
-        select(gone, "inference", load_device_config("cpu"))
+        select(gone, "inference", EngineSettings(device_config="cpu"))
     assert len({id(record) for record in notices.records if "done once" in record.getMessage()}) == 1
     assert "--with-backbone" in raised.value.next_step and "--backbone:" not in str(raised.value)
 
@@ -86,15 +85,15 @@ def test_a_signal_after_engines_have_come_and_gone_is_no_crash(tiny_dino):
     """OpenVINO gives the thread a stack for signals, which goes with the Core that made it."""
     program = """
 import gc, signal, sys
-from edge_fsdil.engines.hardware import load_device_config
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.engines.selection import select
-from edge_fsdil.model.weights import find_backbone
-engines = [select(find_backbone(sys.argv[1]), "inference", load_device_config("cpu"), "openvino") for _ in range(2)]
+from edge_fsdil.model.backbone import find_backbone
+engines = [select(find_backbone(sys.argv[1]), "inference", EngineSettings("openvino", "auto", "cpu")) for _ in range(2)]
 while engines:
     del engines[0]
     gc.collect()
 signal.signal(signal.SIGTERM, lambda *_: print("heard"))
 signal.raise_signal(signal.SIGTERM)
 """
-    select(obtain_backbone(tiny_dino), "inference", load_device_config("cpu"), "openvino")
+    select(obtain_backbone(tiny_dino), "inference", EngineSettings("openvino", device_config="cpu"))
     assert subprocess.check_output([sys.executable, "-c", program, tiny_dino], text=True) == "heard\n"

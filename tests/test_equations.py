@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_fsdil.measure.evaluate import protocol as metrics
+from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.prompts.pgo_ben import average_shares, clipped, project
-from edge_fsdil.workbench.settings import Settings
 
 vectors = st.lists(st.floats(-100, 100, width=32), min_size=5, max_size=5).map(
     lambda v: torch.tensor(v, dtype=torch.float64)

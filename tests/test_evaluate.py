@@ -19,9 +19,9 @@ from edge_fsdil import Comparison, EdgeFsdilError
 from edge_fsdil.core.release import release
 from edge_fsdil.measure.evaluate import peers, reuse
 from edge_fsdil.measure.evaluate.api import evaluate
+from edge_fsdil.measure.evaluate.methods import METHOD_NAMES
 from edge_fsdil.measure.evaluate.presets import PRESETS, preset_protocol
 from edge_fsdil.measure.evaluate.protocol import Protocol, Stage, domain_protocol, owners_part
-from edge_fsdil.measure.evaluate.table import METHOD_NAMES
 from edge_fsdil.prompts.pgo_ben import PgoBen
 from pictures import odd_picture, picture, shots, write_folder
 

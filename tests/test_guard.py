@@ -59,9 +59,9 @@ def test_one_picture_under_two_labels_is_named(home, noise):
 def test_a_collapse_is_named(home, monkeypatch):
     def always_green(task):
         ids = task.parent.class_ids
-        return replace(methods.unchanged(task), head=Linear.of(np.zeros((3, 32)), ids, ids == 1))
+        return replace(task.parent, own_head=Linear.of(np.zeros((3, 32)), ids, ids == 1))
 
-    monkeypatch.setitem(methods.METHODS, "pgo-ben", methods.Method("pgo-ben", always_green))
+    monkeypatch.setitem(methods.METHODS, "pgo-ben", always_green)
     result = Classifier(home).learn("night", shots("night", 4), method="pgo-ben")
     assert (
         result.costs == {"day": pytest.approx(66.7, abs=1)}

@@ -47,8 +47,8 @@ def encoded_of(features, labels, random):
 
 def vote_of(features, labels, random):
     encoded, none = encoded_of(features, labels, random), Linear.empty(40)
-    sums, trial = tried((), "day", encoded, np.arange(len(labels)), encoded, none, SPANS, Tuning())
-    return voted((sums,), none, np.unique(labels), SPANS, Tuning()), trial
+    sums, trial = tried((), "day", encoded, np.arange(len(labels)), encoded, SPANS, Tuning())
+    return voted((trial.as_evidence(sums),), none, np.unique(labels), SPANS, Tuning()), trial
 
 
 @pytest.mark.parametrize("side", [1, 2, 4, 8, 14])

@@ -6,7 +6,7 @@ import pytest
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.core.paths import engines_path
 from edge_fsdil.prompts import pgo_ben
-from edge_fsdil.prompts.batches import augment
+from edge_fsdil.prompts.training import augment
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import msgspec
 import numpy as np
 import pytest
+import tomlkit
 import torch
 import torch.nn.functional as F
 
@@ -12,15 +13,14 @@ from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import REFERENCE, Recipe, Verdict
 from edge_fsdil.engines.pytorch import TorchGradientPass
 from edge_fsdil.engines.selection import Towers, select
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.learning.first_version import first_version
 from edge_fsdil.model.inputs import pack_texts
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.tower import MASK_ALIGNMENT, make_tower
-from edge_fsdil.prompts.pgo_ben import PgoBen, average_shares
-from edge_fsdil.prompts.prompt_model import PromptModel, stacked, starting_state, stored
-from edge_fsdil.prompts.task import Task
+from edge_fsdil.prompts.methods import Settings, Task
+from edge_fsdil.prompts.pgo_ben import PgoBen, PromptModel, average_shares, stacked, starting_state, stored
 from edge_fsdil.prompts.vprompt import VPrompt
-from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import Shots
 from pictures import CLASSES, picture, shots
 
@@ -43,7 +43,7 @@ def task_on(version, device="cpu", dtype=torch.float32, progress=lambda *_: None
 @pytest.mark.parametrize(
     ("direction", "classes"), [("vision-to-text", 20), ("text-to-vision", 20), ("none", 20), ("vision-to-text", 2)]
 )
-def test_gradients_through_chunked_engines_equal_one_autograd_pass(tiny_clip, direction, classes):
+def test_gradients_through_chunked_engines_equal_one_autograd_pass(tmp_path, tiny_clip, direction, classes):
     names = [f"a long name of class number {number}" for number in range(classes)]
     version = first_version(names, tiny_clip)
     lesson = Shots(
@@ -51,7 +51,9 @@ def test_gradients_through_chunked_engines_equal_one_autograd_pass(tiny_clip, di
     )
     state = starting_state(Task(version, lesson, None, Settings(direction=direction, depth=2), None))
     small = msgspec.structs.replace(load_device_config("cpu"), image_chunk=2, text_chunk_tokens=80)
-    model = PromptModel(version, state, select(version.backbone, "learning", small, "onnxruntime", "fp32"))
+    (tmp_path / "small.toml").write_bytes(tomlkit.dumps(msgspec.to_builtins(small)).encode())
+    engine = EngineSettings("onnxruntime", "fp32", str(tmp_path / "small.toml"))
+    model = PromptModel(version, state, select(version.backbone, "learning", engine))
     images, labels = torch.tensor(lesson.batch(range(5))), torch.tensor(lesson.labels)
 
     def losses(logits, part):

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +15,13 @@ import pytest
 import backbones
 from doubles import fake_tensorrt
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.classifier.classifier import EngineSettings
-from edge_fsdil.engines import cache, hardware, selection
+from edge_fsdil.engines import hardware, selection
 from edge_fsdil.engines.build import build
 from edge_fsdil.engines.encoder import reference_encoder, shared_encoder
 from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
-from edge_fsdil.engines.table import CHOICES
+from edge_fsdil.engines.table import CHOICES, EngineSettings
 from edge_fsdil.engines.tensorrt_build import build_engine
 from edge_fsdil.model.inputs import Prompts
 from edge_fsdil.model.loading import load_weights, obtain_backbone
@@ -29,6 +29,7 @@ from pictures import CLASSES, picture, shots
 from test_towers import KINDS
 
 ORIN = load_device_config("orin-nano")
+on_orin = partial(EngineSettings, device_config="orin-nano")
 WEAK_TYPING = {
     "BuilderFlag.FP16",
     "BuilderFlag.OBEY_PRECISION_CONSTRAINTS",
@@ -123,7 +124,7 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt)
     monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", fake_tensorrt.cuda)
     monkeypatch.setattr(hardware, "gpu", lambda: hardware.Gpu("Double", "8.7", 8, 12060))
-    monkeypatch.setattr(cache, "_built_and_checked", build_here)
+    monkeypatch.setattr(selection, "_built_and_checked", build_here)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return fake_tensorrt.seen
 
@@ -177,7 +178,7 @@ def test_a_wrong_fp16_engine_steps_down_says_why_and_is_not_built_again(gpu, tin
     gpu.spoils_fp16 = True
     for _ in range(2):
         notices.clear()
-        towers = selection.select(obtain_backbone(tiny_dino), "inference", ORIN)
+        towers = selection.select(obtain_backbone(tiny_dino), "inference", on_orin())
         assert str(towers.recipe.choice) == "tensorrt fp32 on cuda" and towers.verdict.cosines["embeddings"] > 0.9999
         assert "Not using tensorrt fp16 on cuda: its pooled patches match PyTorch's to a cosine of -1" in notices.text
     assert len(gpu.builds) == 2 * len(towers.recipe.graphs)
@@ -185,14 +186,14 @@ def test_a_wrong_fp16_engine_steps_down_says_why_and_is_not_built_again(gpu, tin
 
 def test_a_failed_build_quotes_tensorrt_steps_down_and_waits_a_day(gpu, tiny_dino, notices, monkeypatch):
     def chosen():
-        return str(selection.select(obtain_backbone(tiny_dino), "inference", ORIN, precision="fp32").recipe.choice)
+        return str(selection.select(obtain_backbone(tiny_dino), "inference", on_orin(precision="fp32")).recipe.choice)
 
     gpu.fails_to_build = True
     quoted = "Error Code 10: Could not find any implementation for a node."
     assert chosen() == chosen() == "onnxruntime fp32 on cpu" and len(gpu.builds) == 1
     assert f".onnx: {quoted}" in notices.text and "remark" not in notices.text
     with pytest.raises(EdgeFsdilError, match=quoted) as refused:
-        selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32")
+        selection.select(obtain_backbone(tiny_dino), "inference", on_orin("tensorrt", "fp32"))
     assert "memory" not in refused.value.cause and "doctor --self-test" in refused.value.next_step
 
     gpu.fails_to_build, later = False, time.time() + 25 * 3600
@@ -222,7 +223,7 @@ def test_any_batch_goes_through_in_a_few_shapes_within_the_profile(gpu, tiny_din
 
 def test_an_engine_is_rebuilt_for_another_release_or_gpu_or_if_it_no_longer_loads(gpu, tiny_dino, monkeypatch):
     def builds_after_opening():
-        towers = selection.select(obtain_backbone(tiny_dino), "inference", ORIN, "tensorrt", "fp32")
+        towers = selection.select(obtain_backbone(tiny_dino), "inference", on_orin("tensorrt", "fp32"))
         return len(gpu.builds) / len(towers.recipe.graphs)
 
     assert builds_after_opening() == builds_after_opening() == 1
@@ -248,4 +249,4 @@ def test_each_engine_on_a_real_gpu(tmp_path, choice, purpose):
     except EdgeFsdilError as missing:
         pytest.skip(missing.cause)
     backbone = obtain_backbone(str(backbones.save_clip(tmp_path)))
-    assert cache.verdict_for(Recipe(backbone, choice, purpose, load_device_config())).failure is None
+    assert selection.verdict_for(Recipe(backbone, choice, purpose, load_device_config())).failure is None

@@ -26,22 +26,22 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from edge_fsdil.cameras.scene import Scene
-from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.next_version import learn
+from edge_fsdil.learning.next_version import Learning
 from edge_fsdil.learning.regions import with_found_region
 from edge_fsdil.measure.evaluate.protocol import Mark, Stage, domain_protocol, outcomes, owners_part
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.folders import subfolders
-from edge_fsdil.prompts.methods import METHODS
+from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.teaching.held import UNSURE_BELOW
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+from edge_fsdil.workbench.answering import Demands, prediction_of
 from edge_fsdil.workbench.framing import Framing
-from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Workbench
 
@@ -53,7 +53,7 @@ class CachedBench(Workbench):
     """Only for methods whose prompts leave the pictures' features alone."""
 
     def __init__(self, encoder: Encoder, folder: Path) -> None:
-        super().__init__(encoder.backbone, encoder.device_config, encoder.see)
+        super().__init__(encoder)
         self._path = folder / f"{hashlib.sha256(str(encoder.runtime).encode()).hexdigest()[:16]}.safetensors"
         self._seen = load_file(self._path) if self._path.exists() else {}
         self._saved = len(self._seen)
@@ -125,22 +125,22 @@ def replayed(
             (shots := Shots(version, stage.train, framing)).show_scene()
             if own.find_region and not version.lessons:
                 version, shots = with_found_region(version, shots, bench)
-            version = learn(version, stage.name, shots, METHODS[given.method], own, bench).draft
+            version = Learning(version, stage.name, shots, own, bench).by(given.method).draft
             refused.append(bool(version.origin.objections))
         for stage, taught in zip(stages, drawn, strict=True) if given.ask else ():
             if more := asked(version, stage, taught, framing, bench, given.ask, draw):
                 shots = Shots(version, more, framing)
-                version = learn(version, stage.name, shots, METHODS[given.method], settings, bench).draft
+                version = Learning(version, stage.name, shots, settings, bench).by(given.method).draft
                 refused.append(bool(version.origin.objections))
         marks, are_sure, known = [], [], []
         for tests in (owners_part(stage.tests) for stage in drawn):
             crops = [framing.crop(file, version.cut) for file, _ in tests]
             known.append(np.stack([crop.pixels for crop in crops]))
-            probabilities, _, reasons = version.head.judge(*bench.see(version, known[-1]))
-            reasons = [crop.doubt or reason for crop, reason in zip(crops, reasons, strict=True)]
-            are_right = probabilities.argmax(axis=1) == [version.class_index(name) for _, name in tests]
-            marks.append([Mark(is_right, not reason) for is_right, reason in zip(are_right, reasons, strict=True)])
-            are_sure.append((~are_right & (probabilities.max(axis=1) >= SURE)).mean())
+            judged = version.head.judge(*bench.see(version, known[-1]))
+            found = [prediction_of(version, judged, at, crop.doubt, Demands()) for at, crop in enumerate(crops)]
+            marks.append([Mark.of(prediction, name) for prediction, (_, name) in zip(found, tests, strict=True)])
+            are_wrong = [not mark.is_right for mark in marks[-1]]
+            are_sure.append((are_wrong & (judged.probabilities.max(axis=1) >= SURE)).mean())
         random, pictures = np.random.default_rng(0), np.concatenate(known)
         hidden = [partly_hidden(pictures[at], random.choice(foreign), random) for at in evenly(len(pictures), HIDDEN)]
         shares: dict[str, Any] = {"sure": are_sure}

@@ -6,23 +6,23 @@ import os
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from edge_fsdil.classifier.answering import Demands, answers
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import stamp_of
 from edge_fsdil.core.names import clean_name, name_key, refuse_reserved
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
-from edge_fsdil.engines.table import beyond_int8
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.learning.edits import child_of, corrected, with_classes
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import Home, UnreadableError
 from edge_fsdil.versions.version import Version
+from edge_fsdil.workbench.answering import Demands, answers
 from edge_fsdil.workbench.shots import VIEWS, view_of
 from edge_fsdil.workbench.workbench import Progress, Workbench
 
@@ -33,16 +33,6 @@ log = logging.getLogger(__name__)
 
 class ConflictError(EdgeFsdilError):
     """Something else is under way, or has changed what the request was about."""
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    engine: str = "auto"
-    precision: str = "auto"
-    device_config: str | None = None
-
-    def in_fp32(self) -> "EngineSettings":
-        return replace(self, engine=beyond_int8(self.engine), precision="fp32")
 
 
 @dataclass(frozen=True)
@@ -142,8 +132,7 @@ class ClassifierStore:
         return opened[1].ready_for(version.graph)
 
     def bench(self, version: Version, progress: Progress) -> Workbench:
-        encoder, precision = self.encoder(version), self.engine_in_use().precision
-        return Workbench(version.backbone, encoder.device_config, encoder.see, self.engine.engine, precision, progress)
+        return Workbench(self.encoder(version), progress)
 
     @property
     def is_open(self) -> bool:

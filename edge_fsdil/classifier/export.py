@@ -2,29 +2,27 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edge_fsdil import pictures
-from edge_fsdil.classifier.answering import Demands
-from edge_fsdil.classifier.classifier import EngineSettings
 from edge_fsdil.classifier.transfer import without_lone_shots
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import make_private_folder, replacing, write_atomically, writing
 from edge_fsdil.core.paths import shipped
-from edge_fsdil.engines.cache import folder_of
 from edge_fsdil.engines.encoder import Runtime, runtime_of
-from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
-from edge_fsdil.engines.selection import passing_verdict, select
+from edge_fsdil.engines.selection import folder_of, passing_verdict, select
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.head.head import REASONS
 from edge_fsdil.model.inputs import prompt_inputs
 from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of
 from edge_fsdil.pictures.region import Quad, within
 from edge_fsdil.versions.version import Version
+from edge_fsdil.workbench.answering import Demands
 from edge_fsdil.workbench.framing import Framing
 
 _DESCRIPTION = "model.json"
@@ -40,7 +38,7 @@ def export_model(
     own: Version,
     out: Path,
     format: str,
-    config: EngineSettings,
+    settings: EngineSettings,
     framing: Framing,
     demands: Demands,
     with_corrections: bool,
@@ -56,7 +54,7 @@ def export_model(
         if out.exists() and any(out.iterdir()) and not (out / _DESCRIPTION).exists():
             raise EdgeFsdilError(f"{out} holds other files.", "Name a new or empty folder, or an earlier export.")
     version = own if with_corrections else without_lone_shots(own)
-    recipe = _recipe(version, format, config, (version.graph, "text") if with_text else (version.graph,))
+    recipe = _recipe(version, format, settings, (version.graph, "text") if with_text else (version.graph,))
     verdict, tensors, size = passing_verdict(recipe), _tensors(version), version.backbone.image_size
     left_out = _left_out(own, version, with_text, framing)
 
@@ -98,12 +96,11 @@ def export_model(
     return Exported(**vars(runtime_of(recipe, verdict)), left_out=left_out)
 
 
-def _recipe(version: Version, format: str, config: EngineSettings, graphs: tuple[str, ...]) -> Recipe:
-    device = load_device_config(config.device_config)
+def _recipe(version: Version, format: str, settings: EngineSettings, graphs: tuple[str, ...]) -> Recipe:
     if format == "tensorrt":
-        return select(version.backbone, "export", device, "tensorrt", config.precision, graphs).recipe
-    precision = "fp32" if config.precision in ("auto", "bf16") else config.precision  # its machine is unknown
-    return Recipe(version.backbone, Choice("onnxruntime", precision, "cpu"), "export", device, graphs)
+        return select(version.backbone, "export", replace(settings, engine="tensorrt"), graphs).recipe
+    precision = "fp32" if settings.precision in ("auto", "bf16") else settings.precision  # its machine is unknown
+    return Recipe(version.backbone, Choice("onnxruntime", precision, "cpu"), "export", settings.device, graphs)
 
 
 def _tensors(version: Version) -> dict[str, Any]:

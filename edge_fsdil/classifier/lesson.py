@@ -10,38 +10,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from edge_fsdil.classifier.classifier import ClassifierStore, known_spelling
 from edge_fsdil.classifier.step_down import step_down_if_needed
 from edge_fsdil.core.names import clean_name
-from edge_fsdil.engines.encoder import Runtime
-from edge_fsdil.engines.interface import Choice
-from edge_fsdil.head.head import Judged
 from edge_fsdil.learning.edits import carried_corrections, child_of, with_classes
 from edge_fsdil.learning.guard import NOT_FINITE
-from edge_fsdil.learning.next_version import (
-    Learned,
-    answers_and_suspects,
-    are_right,
-    checked_answers,
-    has_prompts_to_try,
-    judged_pictures,
-    learn,
-    percent,
-)
+from edge_fsdil.learning.next_version import Learned, Learning, are_right, has_prompts_to_try, percent, scored
 from edge_fsdil.learning.regions import tighter_region, with_found_region
 from edge_fsdil.learning.report import Advice, Flags, Score, ScoredPicture, advice_for
 from edge_fsdil.pictures.crops import Color
 from edge_fsdil.pictures.region import Region
-from edge_fsdil.prompts.methods import METHODS, method_for
+from edge_fsdil.prompts.methods import Settings, method_for
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import CORRECTION, DROPPING, RENAMING, Home
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 from edge_fsdil.workbench.framing import Framing
-from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import PicturesByClass, Shots
 from edge_fsdil.workbench.workbench import Progress
 
@@ -97,14 +84,6 @@ class LearnResult:
         return replace(self, answers=[], report=self.report and replace(self.report, mistakes=[]))
 
 
-class _Attempt(NamedTuple):
-    """The lesson as one method has learned it, not yet stored."""
-
-    draft: Version
-    learned: Learned
-    ran_on: Choice | Runtime
-
-
 class LessonRun:
     """`begin`; then `finish`, unless it `is_finished`; then `advised`.
 
@@ -133,14 +112,14 @@ class LessonRun:
             self._base, self.start = unfinished.first, replace(unfinished.start, classes=active.classes)
         elif lesson.new_class is not None:
             self.start = with_classes(self.start, [lesson.new_class])
-        self._method = method_for(self.start, lesson.method).name
+        self._method = method_for(self.start, lesson.method)
         self._shots = Shots(self.start, lesson.pictures, framing, lesson.color)
         held_out = {name: list(own) for name, own in lesson.held_out.items()}
         self._held_out = Shots(self.start, held_out, framing, lesson.color) if any(held_out.values()) else None
         self._names = [name for each in sorted(lesson.names, key=self.start.class_index) for name in lesson.names[each]]
         self.first: Version | None = None  # from the sums, once it is active
         self._result: LearnResult  # this and the next are of the version that was stored last
-        self._checked: Judged | None = None  # its answers to the held-out pictures
+        self._checked: Score | None = None  # on the held-out pictures
 
     def begin(self, progress: Progress, with_first_phase: bool = True) -> LearnResult | None:
         """The result of the first phase, if there is one. The papers' methods have no head from sums, and so none."""
@@ -164,17 +143,15 @@ class LessonRun:
         if self.first:
             self._improve_on(self.first, progress)
         else:
-            attempt = self._learn(self._method, progress)
-            self._conclude(self._again_in_fp32(attempt.draft, progress) or attempt)
+            learned = self._learn(self._method, progress)
+            self._conclude(self._again_in_fp32(learned.draft, progress) or learned)
         return replace(self._result, seconds=self._seconds())
 
     def advised(self, result: LearnResult, progress: Progress) -> LearnResult:
         """With the next steps: by the held-out pictures, or else by its own shots."""
         if not result.activated:
             return result
-        version, score = self._store.home.read(result.version), result.report
-        if self._held_out and self._checked:
-            score = Score.of(checked_answers(self._checked, self._held_out, version.class_names), version.class_names)
+        version, score = self._store.home.read(result.version), self._checked or result.report
         may_gain = score and score.mistakes and self._settings.find_region and not self._is_first_lesson()
         tighter = tighter_region(self.start, self._shots, self._store.bench(self.start, progress)) if may_gain else None
         return replace(result, advice=advice_for(version, result.domain, score, tighter, self._lesson.flags or Flags()))
@@ -211,7 +188,7 @@ class LessonRun:
         else:
             log.warning("The trained prompts are not used: the active version changed while they were learned.")
 
-    def _again_in_fp32(self, draft: Version, progress: Progress) -> _Attempt | None:
+    def _again_in_fp32(self, draft: Version, progress: Progress) -> Learned | None:
         """None unless its shots show that the classifier must step down."""
         is_at_risk = self._is_wanted(draft) and self._is_reduced()
         if not (is_at_risk and step_down_if_needed(self._store, draft, self._shots, progress)):
@@ -220,49 +197,47 @@ class LessonRun:
             shots.seen.clear()
         return self._learn(draft.origin.method or self._method, progress)
 
-    def _learn(self, method: str, progress: Progress) -> _Attempt:
+    def _learn(self, method: str, progress: Progress) -> Learned:
         lesson, start, base, held_out = self._lesson, self.start, self._base, self._held_out
         bench, domain = self._store.bench(start, progress), known_spelling(start, lesson.domain)
-        learned = learn(start, domain, self._shots, METHODS[method], self._settings, bench, held_out, self._threshold)
+        learning = Learning(start, domain, self._shots, self._settings, bench, held_out, self._threshold, self._names)
+        learned = learning.by(method)
         origin = learned.draft.origin
         is_other_start = (lesson.afresh or start.cut != base.cut) and not base.head.linear.is_empty
         if held_out and is_other_start and held_out.can_be_cut_again:  # "before" is what its owner had
-            before = percent(are_right(judged_pictures(base, held_out, bench, self._threshold), held_out))
+            before = percent(are_right(scored(base, held_out, bench, self._threshold)))
             origin = msgspec.structs.replace(origin, before=before)
         if lesson.afresh or lesson.new_class is not None:
             origin = msgspec.structs.replace(origin, action="start afresh" if lesson.afresh else "add class")
-        ran_on = bench.choice if bench.choice and origin.method != SUMS_ONLY else self._store.encoder(start).runtime
-        return _Attempt(replace(learned.draft, origin=origin), learned, ran_on)
+        return learned._replace(draft=replace(learned.draft, origin=origin))
 
-    def _conclude(self, attempt: _Attempt) -> Version | None:
+    def _conclude(self, learned: Learned) -> Version | None:
         """Store the lesson's first version, even if it is refused. Returns it if it is active."""
-        home, is_wanted = self._store.written_home(), self._is_wanted(attempt.draft)
-        if is_wanted and (stored := _activate_in_place_of(home, self._base, attempt.draft)):
-            self._take_result(attempt, stored, activated=True)
+        home, is_wanted = self._store.written_home(), self._is_wanted(learned.draft)
+        if is_wanted and (stored := _activate_in_place_of(home, self._base, learned.draft)):
+            self._take_result(learned, stored, activated=True)
             return stored
         with home.changing():
-            stored = home.store(attempt.draft)
-        self._take_result(attempt, stored, activated=False)
+            stored = home.store(learned.draft)
+        self._take_result(learned, stored, activated=False)
         if is_wanted:
             overtaken = f"Version {self._base.number}, which it learned from, is no longer the active one."
             self._result.objections.append(overtaken)
         return None
 
-    def _take_result(self, attempt: _Attempt, stored: Version, activated: bool) -> None:
+    def _take_result(self, learned: Learned, stored: Version, activated: bool) -> None:
         origin, told = stored.origin, self.first.origin.cautions if self.first else ()
         for caution in (each for each in origin.cautions if each not in told):
             log.warning("%s", caution)
-        name_of = self._names.__getitem__ if self._names else self._shots.describe
-        answers, suspects = answers_and_suspects(attempt.learned, self._shots, name_of)
-        self._checked = attempt.learned.checked
+        self._checked = learned.checked
         self._result = LearnResult(
             version=stored.number,
             domain=str(origin.domain),
             method=str(origin.method),
             backbone=stored.backbone.name,
-            engine=attempt.ran_on.engine,
-            precision=attempt.ran_on.precision,
-            device=attempt.ran_on.device,
+            engine=learned.ran_on.engine,
+            precision=learned.ran_on.precision,
+            device=learned.ran_on.device,
             images=len(self._shots),
             seconds=self._seconds(),
             activated=activated,
@@ -272,10 +247,10 @@ class LessonRun:
             objections=list(origin.objections),
             swapped=[list(pair) for pair in origin.swapped],
             cautions=list(origin.cautions),
-            answers=answers,
-            suspects=suspects,
+            answers=list(learned.answers),
+            suspects=list(learned.suspects),
             costs=origin.costs,
-            report=Score.of(answers, self.start.class_names, stored.number) if answers else None,
+            report=Score.of(learned.answers, stored.class_names, stored.number) if learned.answers else None,
             found_region=stored.found_region,
         )
 
@@ -292,7 +267,7 @@ class LessonRun:
         return not objections or (self._lesson.force and NOT_FINITE not in objections)
 
     def _has_prompts_to_train(self, first: Version) -> bool:
-        return self._method == DEFAULT_METHOD and not first.stops_early and has_prompts_to_try(self.start, self._shots)
+        return self._method == DEFAULT_METHOD and has_prompts_to_try(first, self._shots)
 
     def _is_reduced(self) -> bool:
         return self._store.encoder(self.start).runtime.precision != "fp32"

@@ -4,12 +4,10 @@ import logging
 
 import numpy as np
 
-from edge_fsdil.classifier.answering import Demands, answers
 from edge_fsdil.classifier.classifier import ClassifierStore
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.core.files import locked, write_atomically
 from edge_fsdil.engines.encoder import Encoder, reference_encoder, shared_encoder
-from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.version import Version
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Progress
@@ -46,8 +44,8 @@ def step_down_if_needed(store: ClassifierStore, draft: Version, shots: Shots, pr
 
 def _probabilities(version: Version, encoder: Encoder, images: Array) -> Array:
     """[images, classes]"""
-    found = answers(version, encoder, ((Crop(pixels), Demands()) for pixels in images))
-    return np.array([[*each.prediction.probabilities.values()] for each in found])
+    judged, _ = encoder.answer(version.graph, version.prompts, version.head, images, [1.0] * len(images))
+    return judged.probabilities
 
 
 def _lead(one: Array, other: Array) -> Array:

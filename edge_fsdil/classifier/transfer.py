@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.limits import MAX_BACKBONE_BYTES, MAX_VERSION_BYTES
@@ -15,9 +17,8 @@ from edge_fsdil.core.names import clean_class_names, distinct_names, name_key, q
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, backbones_path
 from edge_fsdil.head.sums import FEWEST_SHARED, shareable
 from edge_fsdil.learning.merging import merged
-from edge_fsdil.model.weights import read_weights, store_backbone, weights_hash, weights_path
+from edge_fsdil.model.backbone import store_backbone, weights_hash, weights_path
 from edge_fsdil.versions import file as version_file
-from edge_fsdil.versions.file import is_coherent
 from edge_fsdil.versions.store import POINTER_FILE, STEP_DOWN_FILE, VERSIONS_FOLDER, Home
 from edge_fsdil.versions.version import Origin, Version
 
@@ -66,10 +67,7 @@ def save_version(version: Version, path: Path, with_backbone: bool) -> None:
         raise EdgeFsdilError(
             f"{path} is a place where edge-fsdil keeps its own files.", "Save under a new name, such as gate.fsdil."
         )
-    weights = None
-    if with_backbone:
-        _obtain_weights(version)
-        weights = read_weights(version.backbone)
+    weights = _obtained_weights(version) if with_backbone else None
     write_atomically(path, version_file.encode_version(version, weights))
 
 
@@ -148,15 +146,12 @@ def _is_ours(path: Path) -> bool:
         return True
     if not Home(folder).exists() and not (folder / SITE_FILE).exists():
         return False
-    return path.name.casefold() in _RESERVED_NAMES or (path.is_file() and not _is_saved_version(path))
-
-
-def _is_saved_version(path: Path) -> bool:
-    try:
+    if path.name.casefold() in _RESERVED_NAMES:
+        return True
+    with suppress(EdgeFsdilError):
         version_file.read_summary(path)
-    except EdgeFsdilError:
-        return False
-    return True
+        return False  # a saved version, which may be written over
+    return path.is_file()
 
 
 def _bring_backbone(version: Version, path: Path, may_download: bool) -> None:
@@ -166,7 +161,7 @@ def _bring_backbone(version: Version, path: Path, may_download: bool) -> None:
             raise EdgeFsdilError(f"The backbone in {path} is damaged.", "Copy the file again.")
         store_backbone(backbone.name, backbone.architecture, weights)
     elif may_download and not weights_path(backbone.sha256).exists():
-        _obtain_weights(version)
+        _obtained_weights(version)
 
 
 def _current(home: Home) -> Version | None:
@@ -177,10 +172,10 @@ def _current(home: Home) -> Version | None:
         return None
 
 
-def _obtain_weights(version: Version) -> None:
+def _obtained_weights(version: Version) -> Arrays:
     from edge_fsdil.model.loading import load_weights
 
-    load_weights(version.backbone)
+    return {name: tensor.numpy() for name, tensor in load_weights(version.backbone).items()}
 
 
 def _read_checked(path: Path) -> Version:
@@ -197,7 +192,7 @@ def _read_checked(path: Path) -> Version:
         )
     version = version_file.read_version(path)
     clean_class_names(version.class_names)
-    if not is_coherent(version):
+    if not version_file.is_coherent(version):
         raise EdgeFsdilError(f"The parts of {path} do not fit together.", "Give a file made by `edge-fsdil save`.")
     return version
 

@@ -5,14 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
-from edge_fsdil import EdgeFsdilError
 from edge_fsdil.cli import options
 from edge_fsdil.cli.options import Backbone, Engines, Epochs, ImageSize, Output, Where, words
 from edge_fsdil.cli.terminal import emit, note, progress_bar, say, table
-from edge_fsdil.core.paths import home_path
-from edge_fsdil.site.config import Config, read_config
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.versions.store import Home
 
 _FIGURES = ("right", "unknown", "wrong", "aa", "fa", "final", "forgetting")
 _PRESETS = "domainnet, core50, cddb-hard, split-cifar100, imagenet-r or 5-datasets."
@@ -138,12 +134,12 @@ def bench(
         raise BadParameter("--compare has its own backbone and sizes, and draws no plot.")
     from edge_fsdil.measure.bench.benchmark import Sample, home_backbone, run_benchmark, run_comparison
 
-    config, sample = read_config(home_path(home), **engines.settings), Sample.of(folder, video)
+    settings, sample = SiteFolder(home, engines.settings).engine, Sample.of(folder, video)
     if compare:
-        results = run_comparison(config, sample, frames, learning)
+        results = run_comparison(settings, sample, frames, learning)
         emit(results) if output.as_json else _show_comparison(results)
         return
-    results = run_benchmark(home_backbone(home, backbone, image_size), config, sample, frames, learning)
+    results = run_benchmark(home_backbone(home, backbone, image_size), settings, sample, frames, learning)
     if plot:
         from edge_fsdil.measure.plots import plot_benchmark
 
@@ -201,30 +197,10 @@ def doctor(
     image_size: ImageSize = None,
 ) -> None:
     """Check this device and name each cure. The report holds no passwords, so it can go into a bug tracker."""
-    from edge_fsdil.measure.doctor.device import machine_checks, site_checks
-    from edge_fsdil.measure.doctor.findings import Checks, Finding, examine
-    from edge_fsdil.measure.doctor.libraries import library_checks
+    from edge_fsdil.measure.doctor.device import diagnose
 
-    config, home, findings = Config(), where.folder, []
-    stored: Checks = {}
-    try:
-        site = SiteFolder(home, engines.settings, needs_view=home == where.home)
-        if home != where.home:
-            site.require_started()
-        config, stored = site.setup().config, site_checks(site)
-        home = next((path for path in site.homes().values() if Home(path).exists()), site.path)
-    except EdgeFsdilError as error:
-        findings.append(Finding("settings", "problem", error.cause, error.next_step))
-    findings += examine({**machine_checks(config), **library_checks(), **stored})
-    if self_test:
-        from edge_fsdil.measure.bench.benchmark import home_backbone
-        from edge_fsdil.measure.doctor.device import self_test as test_engines
-        from edge_fsdil.model.loading import obtain_backbone
-
-        try:
-            findings += test_engines(obtain_backbone(*home_backbone(home, backbone, image_size)), config)
-        except EdgeFsdilError as error:
-            findings.append(Finding("self-test", "problem", error.cause, error.next_step))
+    tested = (backbone, image_size) if self_test else None
+    findings = list(diagnose(where.folder, where.folder != where.home, engines.settings, tested))
     is_healthy = all(finding.level != "problem" for finding in findings)
     lines = (line for finding in findings for line in str(finding).splitlines())
     where.report({"ok": is_healthy, "findings": findings}, *lines)

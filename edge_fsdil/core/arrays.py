@@ -28,8 +28,7 @@ def softmax(logits: Array) -> Array:
 
 def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(axis=-1, keepdims=True)
-    logarithms: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return logarithms
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def squared_distances(rows: Array, others: Array) -> Array:

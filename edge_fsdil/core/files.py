@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -104,16 +104,12 @@ def make_private_folder(path: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Be the only writer of a folder, and clear away what a killed one left."""
     make_private_folder(folder)
-    lock = FileLock(folder / ".lock", mode=0o600)
-    with writing(folder):
-        lock.acquire()
-    try:
+    with ExitStack() as held:
         with writing(folder):
+            held.enter_context(FileLock(folder / ".lock", mode=0o600))
             _clear_leftovers(folder)
             _clear_leftovers(folder / "versions")
         yield
-    finally:
-        lock.release()
 
 
 def _clear_leftovers(folder: Path) -> None:

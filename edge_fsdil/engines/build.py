@@ -10,14 +10,15 @@ import torch
 from msgspec.structs import replace
 
 from edge_fsdil.core.arrays import Array, Arrays, chunks, normalize
-from edge_fsdil.core.child import Send
 from edge_fsdil.core.errors import as_ours
+from edge_fsdil.core.process import Send
 from edge_fsdil.engines.gradients import GradientPass
 from edge_fsdil.engines.interface import ANSWERS, FEATURES, PATCHES, Reader, Recipe, Verdict
 from edge_fsdil.engines.pytorch import TorchGradientPass, TorchReader
 from edge_fsdil.engines.table import build_files, open_engines
 from edge_fsdil.head.corrections import Point
 from edge_fsdil.head.head import Head, judged
+from edge_fsdil.head.novelty import gauges_of
 from edge_fsdil.head.sums import Encoded, Lessons, Spans
 from edge_fsdil.head.trial import tried
 from edge_fsdil.head.tuning import Tuning
@@ -25,7 +26,7 @@ from edge_fsdil.head.vote import Linear, voted
 from edge_fsdil.model.inputs import PROMPT_LENGTH, pack_texts, prompt_inputs
 from edge_fsdil.model.loading import load_weights
 from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of, tower_of
-from edge_fsdil.model.tower import Tower, Weights, make_tower
+from edge_fsdil.model.tower import Tower, Weights, make_tower, tensors
 from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.drawn import LIGHTS, STATES, gate_picture
 
@@ -117,14 +118,15 @@ def _read(recipe: Recipe, reader: Reader, cases: list[Arrays], head: Head, spans
 
 def _sample_head(features: Array, patches: Array, spans: Spans) -> Head:
     """Of two domains and a correction. Each picture is taught as a class, with the next one as its other view."""
-    class_ids, no_names, lessons = np.arange(len(features)), Linear.empty(1), Lessons()
+    class_ids, tuning, lessons = np.arange(len(features)), Tuning(), Lessons()
     for step in (1, 2):
         views = np.stack([class_ids, np.roll(class_ids, step)], axis=1)
         encoded = Encoded(features[views], patches[views], class_ids)
-        lessons += tried(lessons, str(step), encoded, class_ids, encoded, no_names, spans, Tuning())[:1]
-    linear = voted(lessons, no_names, class_ids, spans, Tuning())
+        lessons += tried(lessons, str(step), encoded, class_ids, encoded, spans, tuning)[:1]
+    linear = voted(lessons, Linear.empty(1), class_ids, spans, tuning)
+    gauges = gauges_of(lessons, False, spans, tuning, stops_early=False)
     point = Point.of("1", 0, features[[0, 0, 0, 1]], spans)
-    return Head(class_ids, linear, lessons, (point,), spans, Tuning())
+    return Head(class_ids, linear, gauges, (point,), spans, tuning.least_lead, 1 / len(class_ids))
 
 
 def _compare_text(recipe: Recipe, graph: str, reader: Reader, frozen: Tower) -> Cosines:
@@ -148,7 +150,7 @@ def _compare_gradients(recipe: Recipe, tower: str, engine: GradientPass, frozen:
 
 def _step(engine: GradientPass, arrays: Arrays, tokens: Array, cotangents: Array) -> tuple[Array, Array]:
     """The embeddings, and a gradient for each loss, picture and layer."""
-    embeddings = engine.embed(engine.tensors(arrays), torch.tensor(tokens, device=engine.device))
+    embeddings = engine.embed(tensors(arrays, engine.device), torch.tensor(tokens, device=engine.device))
     gradients = engine.token_gradients(torch.tensor(cotangents, device=engine.device))
     return embeddings.cpu().numpy(), gradients.flatten(3).cpu().numpy()
 

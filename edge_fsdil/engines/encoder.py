@@ -6,32 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, chunks
-from edge_fsdil.engines.hardware import DeviceConfig, load_device_config
 from edge_fsdil.engines.interface import ANSWERS, FEATURES, PATCHES, REFERENCE, Reader, Recipe, Verdict
 from edge_fsdil.engines.selection import Towers, open_checked, select
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.head.head import Head, Judged
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
 from edge_fsdil.model.readout import CLASSIFYING, PROMPTED, WHOLE, blocks_of, patch_channels, signature_width, spans_of
 
 _PADDING_STEP = 8
-
-
-class EngineOptions(Protocol):
-    """The settings that choose an engine."""
-
-    @property
-    def engine(self) -> str: ...
-    @property
-    def precision(self) -> str: ...
-    @property
-    def device_config(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -47,21 +35,15 @@ class Runtime:
         return f"{self.backbone} at {self.image_size} px, {self.engine} {self.precision} on {self.device}"
 
 
-class Outputs(NamedTuple):
-    judged: Judged
-    signatures: Array  # short unit vectors that are alike for pictures that look alike, whatever the head
-    entropies: Array | None  # of each picture's mixture, for a pool of prompts
-
-
 class Encoder:
     """Takes any number of images [batch, size, size, 3] at once. Safe across threads."""
 
-    def __init__(self, backbone: Backbone, config: DeviceConfig, open_graph: Callable[[str], Towers[Reader]]) -> None:
-        self.backbone, self.device_config, self._shape = backbone, config, backbone.architecture.image
+    def __init__(self, backbone: Backbone, settings: EngineSettings, opener: Callable[..., Towers[Reader]]) -> None:
+        self.backbone, self.settings, self._shape = backbone, settings, backbone.architecture.image
         self.runtime: Runtime  # this and the next are those of the graph that was opened last
         self.batch_size: int
         self.busy_seconds = 0.0  # in the engine, with its copies
-        self._open_graph, self._readers = open_graph, dict[str, Reader]()
+        self._opener, self._readers = opener, dict[str, Reader]()
         self._spans = {graph: spans_of(blocks_of(backbone.architecture, graph)) for graph in CLASSIFYING}
         self._no_head = Head.of_nothing(self._spans[WHOLE])
         self._lock, self._next_in_line, self._opening = threading.Lock(), threading.Lock(), threading.Lock()
@@ -71,15 +53,17 @@ class Encoder:
         if graph not in self._readers:
             with self._opening:
                 if graph not in self._readers:
-                    towers = self._open_graph(graph)
+                    towers = self._opener((graph,))
                     self.runtime, self.batch_size = runtime_of(towers.recipe, towers.verdict), towers.recipe.batch_size
                     self._readers |= towers.opened
         return self
 
-    def answer(self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float]) -> Outputs:
-        """With an `unknown_threshold` for each image."""
+    def answer(
+        self, graph: str, prompts: Prompts, head: Head, images: Array, thresholds: Sequence[float]
+    ) -> tuple[Judged, Array]:
+        """With an `unknown_threshold` for each image. It also gives their signatures."""
         (answers,), entropies = self._run(graph, prompts, head, images, thresholds, [ANSWERS])
-        return Outputs(head.unpacked(answers), answers[:, -signature_width(self._shape.width) :], entropies)
+        return head.unpacked(answers, entropies), answers[:, -signature_width(self._shape.width) :]
 
     def see(self, prompts: Prompts, images: Array) -> tuple[Array, Array]:
         """The features of every block, and the patches."""
@@ -142,21 +126,19 @@ _open: WeakValueDictionary[tuple[object, ...], Encoder] = WeakValueDictionary()
 _opening = threading.Lock()
 
 
-def shared_encoder(backbone: Backbone, config: EngineOptions, graph: str = WHOLE) -> Encoder:
+def shared_encoder(backbone: Backbone, settings: EngineSettings, graph: str = WHOLE) -> Encoder:
     """It stays open for as long as anything holds it."""
-    device = load_device_config(config.device_config)
-    key = backbone.sha256, backbone.image_size, device, config.engine, config.precision
-    chosen = partial(select, backbone, "inference", device, config.engine, config.precision)
+    key = backbone.sha256, backbone.image_size, settings.device, settings.engine, settings.precision
     with _opening:
-        encoder = _open.setdefault(key, Encoder(backbone, device, lambda wanted: chosen((wanted,))))
+        encoder = _open.setdefault(key, Encoder(backbone, settings, partial(select, backbone, "inference", settings)))
     return encoder.ready_for(graph)
 
 
 def reference_encoder(backbone: Backbone, device_config: str | None = None) -> Encoder:
     """FP32 PyTorch on the CPU, which engines are checked against. It needs no build."""
-    device = load_device_config(device_config)
-    recipe = partial(Recipe, backbone, REFERENCE, "inference", device)
-    return Encoder(backbone, device, lambda wanted: open_checked(recipe((wanted,)), Verdict(None))).ready_for(WHOLE)
+    settings = EngineSettings(REFERENCE.engine, REFERENCE.precision, device_config)
+    recipe = partial(Recipe, backbone, REFERENCE, "inference", settings.device)
+    return Encoder(backbone, settings, lambda wanted: open_checked(recipe(wanted), Verdict(None))).ready_for(WHOLE)
 
 
 def runtime_of(recipe: Recipe, verdict: Verdict) -> Runtime:

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.engines.interface import Recipe
 from edge_fsdil.engines.onnx_runtime import open_session
 from edge_fsdil.engines.tensorrt_runtime import Plans, Shapes
-from edge_fsdil.model.tower import Inputs
+from edge_fsdil.model.tower import Inputs, slot_inputs
 
 _COTANGENT_LENGTH = 32
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32, torch.uint8: np.uint8}
@@ -28,16 +26,10 @@ class GradientPass(ABC):
         self.device, self._layers = torch.device(device), layers
         self._depth = 0
 
-    def tensors(self, arrays: Arrays) -> Inputs:
-        return {name: torch.tensor(array, device=self.device) for name, array in arrays.items()}
-
     def embed(self, inputs: Inputs, tokens: Tensor) -> Tensor:
         """Unit embeddings of pictures or packed texts, with tokens [batch, depth, slots, width] in the first layers."""
         self._depth = tokens.shape[1]
-        prompts = F.pad(tokens.detach(), (0, 0, 0, 0, 0, self._layers - self._depth))
-        gates = prompts.new_zeros(prompts.shape[:-1])
-        gates[:, : self._depth].fill_(1)
-        inputs = inputs | {"prompts": prompts, "gates": gates}
+        inputs = inputs | slot_inputs(tokens.detach(), self._layers)
         return self._forward({name: tensor.contiguous() for name, tensor in inputs.items()})
 
     def token_gradients(self, cotangents: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import platform
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,13 +70,30 @@ CHOICES = [
 ]
 
 
-def candidates(
-    purpose: Purpose, config: hardware.DeviceConfig, engine: str = "auto", precision: str = "auto"
-) -> list[Choice]:
+@dataclass(frozen=True)
+class EngineSettings:
+    """What the user chose."""
+
+    engine: str = "auto"
+    precision: str = "auto"
+    device_config: str | None = None
+
+    @cached_property
+    def device(self) -> hardware.DeviceConfig:
+        return hardware.load_device_config(self.device_config)
+
+    def in_fp32(self) -> "EngineSettings":
+        """With `auto` in place of an engine that has only INT8."""
+        has_only_int8 = self.engine in ENGINES and not ENGINES[self.engine].gradient_pass
+        return replace(self, engine="auto" if has_only_int8 else self.engine, precision="fp32")
+
+
+def candidates(purpose: Purpose, settings: EngineSettings) -> list[Choice]:
     """Best first. A named precision comes with FP32 behind it, to step down to; a named engine is never replaced."""
+    config, engine, precision = settings.device, settings.engine, settings.precision
     has_gpu, is_learning = config.device == "cuda" and hardware.gpu() is not None, purpose == "learning"
     if is_learning:  # INT8 ruins gradients
-        engine, precision = beyond_int8(engine), precision.replace("int8", "auto")
+        engine, precision = settings.in_fp32().engine, precision.replace("int8", "auto")
 
     def is_allowed(choice: Choice) -> bool:
         row = ENGINES[choice.engine]
@@ -100,11 +119,6 @@ def candidates(
         "Leave both on auto. Only a GPU has tensorrt and fp16, and only a CPU int8. "
         "bf16 is torch's, and openvino has only int8.",
     )
-
-
-def beyond_int8(engine: str) -> str:
-    """The engine, or `auto` in place of one that has no other precision."""
-    return "auto" if engine in ENGINES and not ENGINES[engine].gradient_pass else engine
 
 
 def require_library(choice: Choice) -> None:

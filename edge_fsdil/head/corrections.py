@@ -37,8 +37,7 @@ class Point:
 
     def are_same(self, sketches: Array) -> Array:
         """Which of these sketches of means of views it cannot be told from."""
-        are_same: Array = np.nansum(np.square(sketches - self.sketch), axis=1) < _SAME_PICTURE * self.reach
-        return are_same
+        return np.nansum(np.square(sketches - self.sketch), axis=1) < _SAME_PICTURE * self.reach
 
 
 Points = tuple[Point, ...]

@@ -4,16 +4,15 @@
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
 from edge_fsdil.head.corrections import SKETCH_WIDTH, Points, correction_inputs, nearest_correction, sketch_of
-from edge_fsdil.head.novelty import FAR, Gauge, gauge_inputs, gauges_of, novelties, scores
-from edge_fsdil.head.patches import windows_of
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, taught_ids
-from edge_fsdil.head.tuning import Tuning
+from edge_fsdil.head.novelty import FAR, Gauge, gauge_inputs, novelties, scores
+from edge_fsdil.head.sums import Spans, windows_of
 from edge_fsdil.head.vote import Linear
 
 UNLIKE, TOO_CLOSE, NOT_TAUGHT = "unlike anything taught", "too close to call", "nothing taught yet"
@@ -52,6 +51,7 @@ class Judged(NamedTuple):
     probabilities: Array  # [pictures, classes]
     novelties: Array  # [pictures]; NaN before the first lesson
     reasons: list[str | None]  # why each picture is unknown, or None if it has a label
+    entropies: Array | None = None  # [pictures]; of each one's mixture, for a pool of prompts
 
 
 def judged(xp: Operations, given: Mapping[str, Tensor], features: Tensor, patches: Tensor, spans: Spans) -> Tensor:
@@ -86,33 +86,28 @@ def fixed_sizes(spans: Spans, channels: int) -> dict[int | str, int]:
     return {"features": spans[-1].stop, "sketch": SKETCH_WIDTH * len(spans), "channels": channels}
 
 
+@dataclass(eq=False)
 class Head:
     """What a version gives `judged`."""
 
-    def __init__(
-        self,
-        class_ids: Array,
-        linear: Linear,
-        lessons: Lessons,
-        points: Points,
-        spans: Spans,
-        tuning: Tuning,
-        stops_early: bool = False,
-        knows_only_normal: bool = False,
-    ) -> None:
-        self.class_ids, self.linear, self._spans, self._points = class_ids, linear, spans, points
-        self.gauges = gauges_of(lessons, knows_only_normal, spans, tuning, stops_early)
-        self._least_lead, self._chance = tuning.least_lead, 0 if knows_only_normal else 1 / len(class_ids)
-        domains = by_domain(lessons).values()
+    class_ids: Array
+    linear: Linear
+    gauges: tuple[Gauge, ...]
+    points: Points
+    spans: Spans
+    least_lead: float = 0.0
+    chance: float = 0.0  # what each probability fades to, far from everything taught
+
+    def __post_init__(self) -> None:
         # A row for each class in each domain
-        self.means = np.vstack([np.zeros((0, spans[-1].stop), np.float32), *(gauge.means for gauge in self.gauges)])
-        self.mean_ids = np.concatenate([class_ids[:0], *map(taught_ids, domains)])
-        self.mean_domains = [own[0].domain for own in domains for _ in taught_ids(own)]
+        self.means = np.vstack([np.zeros((0, self.spans[-1].stop), np.float32), *(each.means for each in self.gauges)])
+        self.mean_ids = np.concatenate([self.class_ids[:0], *(each.class_ids for each in self.gauges)])
+        self.mean_domains = [each.domain for each in self.gauges for _ in each.class_ids]
         self._inputs: dict[tuple[int, ...], Arrays] = {}
 
     @classmethod
     def of_nothing(cls, spans: Spans) -> "Head":
-        return cls(np.zeros(1, np.int64), Linear.empty(spans[-1].stop), (), (), spans, Tuning(), knows_only_normal=True)
+        return cls(np.zeros(1, np.int64), Linear.empty(spans[-1].stop), (), (), spans)
 
     def inputs(self, spans: Spans, channels: int) -> Arrays:
         """All but `thresholds`, for a graph with those blocks. They are the same arrays each time."""
@@ -125,27 +120,27 @@ class Head:
 
     def judge(self, features: Array, patches: Array, threshold: float = 1.0) -> Judged:
         """In NumPy, for pictures that were read already."""
-        given = self.inputs(self._spans, patches.shape[-1]) | {"thresholds": np.float32(threshold)}
+        given = self.inputs(self.spans, patches.shape[-1]) | {"thresholds": np.float32(threshold)}
         with np.errstate(invalid="ignore"):
-            return self.unpacked(judged(np, given, features, patches.astype(np.float32), self._spans))
+            return self.unpacked(judged(np, given, features, patches.astype(np.float32), self.spans))
 
-    def unpacked(self, answers: Array) -> Judged:
+    def unpacked(self, answers: Array, entropies: Array | None = None) -> Judged:
         """What `judged` gave."""
         novelties = answers[:, 1] if self.gauges else np.full(len(answers), np.nan)
         reasons = [REASONS[int(number)] for number in answers[:, 0].tolist()]
-        return Judged(answers[:, 2 : 2 + len(self.class_ids)], novelties, reasons)
+        return Judged(answers[:, 2 : 2 + len(self.class_ids)], novelties, reasons, entropies)
 
     def _own(self) -> Arrays:
-        class_ids, width, classes = self.class_ids, self._spans[-1].stop, len(self.class_ids)
+        class_ids, width, classes = self.class_ids, self.spans[-1].stop, len(self.class_ids)
         linear = Linear.of(np.zeros((classes, width)), class_ids) if self.linear.is_empty else self.linear
         is_untaught = self.linear.is_empty or (classes == 1 and not self.gauges)  # not even the names tell it anything
-        numbers = {"least_lead": self._least_lead, "chance": self._chance, "is_untaught": is_untaught}
+        numbers = {"least_lead": self.least_lead, "chance": self.chance, "is_untaught": is_untaught}
         return {
             "weight": _fitted(linear.weight, [None, width]),
             "bias": linear.bias,
             "row_classes": linear.class_ids[:, None] == class_ids,
             **gauge_inputs(self.gauges or [Gauge.of_nothing(width)]),
-            **correction_inputs(self._points, class_ids, self.means, self.mean_ids, self._spans),
+            **correction_inputs(self.points, class_ids, self.means, self.mean_ids, self.spans),
             **{name: np.array([number]) for name, number in numbers.items()},
         }
 

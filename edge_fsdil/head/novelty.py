@@ -12,8 +12,18 @@ from functools import cache
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
-from edge_fsdil.head.patches import around_patches, windows_of
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, means_of, pooled, pooled_patches, shares_of, taught_ids
+from edge_fsdil.head.sums import (
+    Lessons,
+    Spans,
+    around_patches,
+    by_domain,
+    means_of,
+    pooled,
+    pooled_patches,
+    shares_of,
+    taught_ids,
+    windows_of,
+)
 from edge_fsdil.head.tuning import Tuning
 
 FAR = 1e4  # further than any two pictures are apart, and within FP16
@@ -31,6 +41,8 @@ class Gauge:
     worst_share: float
     usual: float = 0.0  # the score of a new picture of this domain
     limits: Array = field(default_factory=lambda: np.ones(1))  # [classes]
+    class_ids: Array = field(default_factory=lambda: np.zeros(1, np.int64))  # [classes]
+    domain: str = ""
 
     @classmethod
     def of(cls, lessons: Lessons, spans: Spans, tuning: Tuning, stops_early: bool = False) -> "Gauge":
@@ -117,7 +129,7 @@ def gauges_of(
         starts = np.fmax(by_class[np.searchsorted(class_ids, taught_ids(own))], common)
         strangers = np.median(np.min([each.strangers for each in all_alike], axis=0))
         limits = starts + (tuning.lone_limit if knows_only_normal else tuning.limit) * (strangers - starts)
-        gauge = Gauge.of(own, spans, tuning, stops_early)
+        gauge = replace(Gauge.of(own, spans, tuning, stops_early), class_ids=taught_ids(own), domain=own[0].domain)
         gauges.append(replace(gauge, usual=usual, limits=limits.clip(usual + tuning.least_room)))
     return tuple(gauges)
 

@@ -3,15 +3,15 @@
 N: shots, V: views, C: classes, F: features, K: blocks.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, evenly, normalize
+from edge_fsdil.core.arrays import Array, Tensor, evenly, normalize
 from edge_fsdil.core.names import name_key
-from edge_fsdil.head.patches import mean_and_covariance, windows_of
 from edge_fsdil.head.tuning import Tuning
 
 FEWEST_SHARED = 3  # pictures behind a mean that leaves the device
@@ -37,8 +37,7 @@ class Encoded:
     @property
     def windows(self) -> Array:
         """[N·V, windows, channels]"""
-        windows: Array = windows_of(self.patches.reshape(-1, *self.patches.shape[2:]).astype(np.float32))
-        return windows
+        return windows_of(self.patches.reshape(-1, *self.patches.shape[2:]).astype(np.float32))
 
     def part(self, shots: Array | slice = slice(None), views: Array | slice = slice(None)) -> "Encoded":
         return Encoded(self.features[shots][:, views], self.patches[shots][:, views], self.labels[shots])
@@ -120,8 +119,7 @@ def leading_axes(rows: Array, count: int) -> Array:
     """The first rows of a root of rowsᵀ·rows, at right angles and the longest first."""
     variances, mixtures = np.linalg.eigh((rows @ rows.T).astype(np.float64))  # far fewer rows than features
     real = mixtures[:, variances > 1e-6 * variances.max(initial=1e-3)]
-    axes: Array = real[:, ::-1][:, :count].T.astype(np.float32) @ rows
-    return axes
+    return real[:, ::-1][:, :count].T.astype(np.float32) @ rows
 
 
 def stacked_axes(blocks: Sequence[Array]) -> Array:
@@ -145,8 +143,7 @@ def _lesson_axes(deviations: Array, freedom: int, tuning: Tuning) -> Array:
         if (revealed + shares).max() <= tuning.most_revealed:
             revealed += shares
             kept.append(index)
-    axes: Array = directions[kept] * np.sqrt(((directions[kept] @ rows.T) ** 2).mean(axis=1, keepdims=True))
-    return axes
+    return directions[kept] * np.sqrt(((directions[kept] @ rows.T) ** 2).mean(axis=1, keepdims=True))
 
 
 def by_domain(lessons: Iterable[Sums]) -> dict[str, Lessons]:
@@ -178,8 +175,7 @@ def means_of(lessons: Lessons) -> Array:
 
 def shares_of(lessons: Lessons) -> Array:
     sizes = np.array([lesson.counts.sum() for lesson in lessons], np.float32)
-    shares: Array = sizes / sizes.sum()
-    return shares
+    return sizes / sizes.sum()
 
 
 def pooled_patches(lessons: Lessons) -> tuple[Array, Array]:
@@ -226,3 +222,28 @@ def _bundled_means(lessons: Lessons) -> dict[Sums, Array]:
                 for each, at in waiting.pop(class_id):
                     means[each][at] = common
     return means
+
+
+def windows_of(patches: Tensor) -> Tensor:
+    """[pictures, patches, channels] → [pictures, windows, channels]: means of 2 × 2 that overlap, and are quieter."""
+    side, channels = math.isqrt(patches.shape[1]), patches.shape[2]
+    if side == 1:
+        return patches
+    grid = patches.reshape(-1, side, side, channels)
+    grid = grid[:, 1:] + grid[:, :-1]
+    return ((grid[:, :, 1:] + grid[:, :, :-1]) / 4).reshape(-1, (side - 1) ** 2, channels)
+
+
+def around_patches(values: Array, side: int) -> Array:
+    """[windows] → [side, side]: for each patch, the mean of the windows that hold it."""
+    if side == 1:
+        return values.reshape(1, 1)
+    grid = np.pad(values.reshape(side - 1, side - 1), 1, "edge")
+    return windows_of(grid.reshape(1, -1, 1)).reshape(side, side)
+
+
+def mean_and_covariance(windows: Array) -> tuple[Array, Array]:
+    """With no note of where any of them lay."""
+    rows = windows.reshape(-1, windows.shape[-1])
+    deviations = rows - (mean := rows.mean(axis=0))
+    return mean, deviations.T @ deviations / len(rows)

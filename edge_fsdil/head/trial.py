@@ -45,21 +45,13 @@ class Trial:
 
 
 def tried(
-    earlier: Lessons,
-    domain: str,
-    encoded: Encoded,
-    moments: Array,
-    strangers: Encoded,
-    own_head: Linear,
-    spans: Spans,
-    tuning: Tuning,
+    earlier: Lessons, domain: str, encoded: Encoded, moments: Array, strangers: Encoded, spans: Spans, tuning: Tuning
 ) -> tuple[Sums, Trial]:
-    """The lesson's sums, with all that its held-out shots and the `strangers` showed."""
+    """Its sums, with the scores of novelty that its held-out shots and the `strangers` had, and the blocks' trial."""
 
     def scores_of(some: Encoded, lessons: Lessons) -> Array:
         found, _ = scores(np, gauge_inputs([Gauge.of(lessons, spans, tuning)]), _rows(some.features), some.windows)
-        means: Array = found.reshape(len(some), -1).mean(axis=1)
-        return means
+        return found.reshape(len(some), -1).mean(axis=1)
 
     sums, before = Sums.of(domain, encoded, spans, tuning), by_domain(earlier).get(name_key(domain), ())
     class_ids, folds = taught_ids((*earlier, sums)), _folds(encoded.labels, moments, taught_ids(before))
@@ -83,17 +75,15 @@ def tried(
     sums = replace(sums, usuals=usuals, strangers=scores_of(strangers, (*before, sums)).astype(np.float32))
 
     shots = np.flatnonzero((folds >= 0) & (len(class_ids) > 1))
-    trial = Trial(class_ids, shots, folds[shots], np.searchsorted(class_ids, encoded.labels[shots]), logits[shots])
-    trial = trial.with_own_logits(own_head, encoded)
-    return trial.as_evidence(sums), trial
+    labels = np.searchsorted(class_ids, encoded.labels[shots])
+    return sums, Trial(class_ids, shots, folds[shots], labels, logits[shots])
 
 
 def block_logits(lessons: Lessons, features: Array, spans: Spans, tuning: Tuning) -> Array:
     """[N, C, K], each from the domain that gives the highest."""
     weight, bias = discriminants(lessons, spans, tuning)
     products = np.stack([features[:, span] @ _rows(weight)[:, span].T for span in spans], axis=-1)
-    logits: Array = (products.reshape(len(features), *bias.shape) + bias).max(axis=1)
-    return logits
+    return (products.reshape(len(features), *bias.shape) + bias).max(axis=1)
 
 
 def _folds(labels: Array, moments: Array, known_ids: Array) -> Array:

@@ -44,13 +44,11 @@ class Linear:
 
     def rows(self, features: Array) -> Array:
         """[N, rows]"""
-        logits: Array = features[:, -self.weight.shape[1] :] @ self.weight.T + self.bias
-        return logits
+        return features[:, -self.weight.shape[1] :] @ self.weight.T + self.bias
 
     def probabilities(self, features: Array, class_ids: Array) -> Array:
         """[N, C]"""
-        probabilities: Array = softmax(self.rows(features)) @ (self.class_ids[:, None] == class_ids)
-        return probabilities
+        return softmax(self.rows(features)) @ (self.class_ids[:, None] == class_ids)
 
     def for_classes(self, class_ids: Array) -> "Linear":
         """With one row for each of these."""
@@ -94,8 +92,7 @@ def _centres(counts: Array, means: Array, prior_shots: float) -> Array:
     domains = np.linalg.pinv(system + 1e-4 * np.eye(len(counts))).astype(np.float32) @ residuals
     fit = class_means - of_class.T @ domains + domains[:, None]
     own = (counts / (counts + prior_shots + 1e-9))[..., None]
-    centres: Array = own * means + (1 - own) * fit
-    return centres
+    return own * means + (1 - own) * fit
 
 
 def _noise(domains: list[Lessons], class_ids: Array, means: Array, spans: Spans) -> tuple[Array, Array]:
@@ -120,8 +117,7 @@ def _damped(rows: Array, axes: Array, ridge: float, most_axes: int) -> Array:
     axes = axes[np.argsort(-lengths)[: min(most_axes, np.count_nonzero(lengths))]]
     flat, gram = rows.reshape(-1, rows.shape[-1]), (axes @ axes.T).astype(np.float64)
     shares = np.linalg.solve(gram + ridge * np.eye(len(axes)), axes @ flat.T).astype(np.float32)
-    damped: Array = (flat - shares.T @ axes).reshape(rows.shape)
-    return damped
+    return (flat - shares.T @ axes).reshape(rows.shape)
 
 
 def _errors(lessons: Lessons, class_ids: Array) -> Array:

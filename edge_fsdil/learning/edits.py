@@ -14,7 +14,7 @@ from edge_fsdil.head.corrections import Point, distinct_from, sketch_of
 from edge_fsdil.head.sums import Sums
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.prompts.task import PER_CLASS
+from edge_fsdil.prompts.methods import PER_CLASS
 from edge_fsdil.versions.store import CORRECTION, DROPPING, RENAMING
 from edge_fsdil.versions.version import ClassEntry, Origin, Version
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key, quoted
-from edge_fsdil.head.head import UNLIKE, Judged
+from edge_fsdil.head.head import UNLIKE
 from edge_fsdil.head.sums import Lessons, Spans, Sums, by_domain, means_of, per_block, shares_of, taught_ids, widths_of
 from edge_fsdil.versions.version import Origin, Version
 from edge_fsdil.workbench.shots import Shots
@@ -74,8 +74,7 @@ def _swapped(version: Version, features: Array, labels: Array) -> Pairs:
 def _pairwise(matrix: Array) -> Array:
     """m[i,i] + m[j,j] − m[i,j] − m[j,i]"""
     own = np.diag(matrix)
-    differences: Array = own + own[:, None] - matrix - matrix.T
-    return differences
+    return own + own[:, None] - matrix - matrix.T
 
 
 def _mistaken(version: Version, domain: str, features: Array, labels: Array) -> Pairs:
@@ -169,16 +168,13 @@ def _deviations(lessons: Lessons, spans: Spans) -> Array:
     axes = np.concatenate([share**0.5 * lesson.axes for share, lesson in zip(shares, lessons, strict=True)])
     spreads = np.repeat(np.sqrt(_unkept(lessons, spans) / _UNKEPT_AXES), widths_of(spans))
     along, across = (random.standard_normal((_DRAWS, size), np.float32) for size in axes.shape)
-    deviations: Array = along @ axes + across * spreads
-    return deviations
+    return along @ axes + across * spreads
 
 
 def _unkept(lessons: Lessons, spans: Spans) -> Array:
     """[blocks]: the variance that lies along none of their axes."""
-    unkept: Array = shares_of(lessons) @ [
-        each.variances - per_block((each.axes**2).sum(axis=0), spans) for each in lessons
-    ]
-    return unkept.clip(0)
+    unkept = [each.variances - per_block((each.axes**2).sum(axis=0), spans) for each in lessons]
+    return (shares_of(lessons) @ unkept).clip(0)
 
 
 def costs_in_words(points: Mapping[str, float]) -> str:
@@ -216,7 +212,7 @@ def check_none_right(hits: Array) -> list[str]:
 
 def check_own_shots(probabilities: Array, labels: Array) -> list[str]:
     """Less than half-way from chance to all right. A few mistakes are rather wrong labels."""
-    right = int((probabilities.argmax(axis=1) == labels).sum()) if len(labels) else 0
+    right = int((probabilities.argmax(axis=1) == labels).sum())
     if len(labels) - right <= FEW_MISTAKES or right / len(labels) >= (1 + 1 / max(len(np.unique(labels)), 2)) / 2:
         return []
     return [
@@ -263,9 +259,9 @@ def cautions_about(parent: Version, draft: Version, domain: str) -> Iterator[str
         yield f"Its shots give {count} corrected picture{'s' * (count > 1)} another label, which now counts."
 
 
-def check_known(draft: Version, lesson: Shots, judged: Judged) -> list[str]:
+def check_known(draft: Version, labels: Array, reasons: list[str | None]) -> list[str]:
     """A class whose pictures the new version goes on calling unknown."""
-    missed, shown = np.bincount(lesson.labels, [each == UNLIKE for each in judged.reasons]), np.bincount(lesson.labels)
+    missed, shown = np.bincount(labels, [each == UNLIKE for each in reasons]), np.bincount(labels)
     worst = int((missed / np.maximum(shown, 1)).argmax())
     if missed[worst] <= _MOST_UNKNOWN * shown[worst] or (missed[worst] == 1 and shown[worst] > 1):
         return []

@@ -12,7 +12,7 @@ from edge_fsdil.head.corrections import distinct_from
 from edge_fsdil.head.sums import Lessons, Sums
 from edge_fsdil.learning.edits import following, with_class_list
 from edge_fsdil.learning.guard import check_costs, check_held_out, check_labels, drawn_shots
-from edge_fsdil.learning.next_version import are_right, judged_pictures, percent
+from edge_fsdil.learning.next_version import are_right, percent, scored
 from edge_fsdil.versions.version import Origin, Version
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Workbench
@@ -58,7 +58,7 @@ def merged(own: Version, others: Sequence[Version], declined: Collection[int] = 
 
 def checked_merge(own: Version, draft: Version, pictures: Shots, bench: Workbench, threshold: float) -> Version:
     """With the accuracy before and after, and an objection if it falls by more than chance."""
-    before, after = (are_right(judged_pictures(each, pictures, bench, threshold), pictures) for each in (own, draft))
+    before, after = (are_right(scored(each, pictures, bench, threshold)) for each in (own, draft))
     objections = (*draft.origin.objections, *check_held_out(draft, pictures, before, after))
     found = msgspec.structs.replace(draft.origin, before=percent(before), after=percent(after), objections=objections)
     return replace(draft, origin=found)

@@ -1,8 +1,7 @@
 """From a version and a lesson to the next version. `learn` and `evaluate` both come through here."""
 
-import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,19 +9,19 @@ import msgspec
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, evenly
+from edge_fsdil.engines.encoder import Runtime
+from edge_fsdil.engines.interface import Choice
 from edge_fsdil.head.corrections import sketch_of, uncontradicted
-from edge_fsdil.head.head import Judged
 from edge_fsdil.head.novelty import Gauge
-from edge_fsdil.head.patches import mean_and_covariance
-from edge_fsdil.head.sums import Encoded, Sums
+from edge_fsdil.head.sums import Encoded, Sums, mean_and_covariance
 from edge_fsdil.head.trial import Trial, tried
 from edge_fsdil.learning import guard
 from edge_fsdil.learning.edits import following
-from edge_fsdil.learning.report import ScoredPicture
+from edge_fsdil.learning.report import Score, ScoredPicture
 from edge_fsdil.pictures.region import Region
-from edge_fsdil.prompts.methods import Method, Task
+from edge_fsdil.prompts.methods import METHODS, Settings, Task, Train
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Origin, Version
-from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.workbench.answering import Demands
 from edge_fsdil.workbench.shots import VIEWS, Shots
 from edge_fsdil.workbench.workbench import Workbench
 
@@ -33,59 +32,54 @@ _MOST_REGRESSED = 128
 _SUSPECT_ODDS = 2.5  # of the answer against the label
 _FEWEST_MOMENTS = 4  # of a class, for one of many mistakes to be put down to its label
 
+Rows = list[ScoredPicture]
+
 log = logging.getLogger(__name__)
 
 
 class Learned(NamedTuple):
     draft: Version  # with the guard's findings in its origin
-    moments: Array = np.zeros(0, int)  # the first shot of each that was held out whole
-    probabilities: Array = np.zeros(0)  # [moments, classes], each from heads that had seen nothing of it
-    is_failing: bool = False  # on those
+    ran_on: Choice | Runtime
+    answers: Sequence[ScoredPicture] = ()  # to each moment of its shots, by heads that had seen nothing of it
+    suspects: Sequence[ScoredPicture] = ()  # the shots whose label may be wrong, the clearest first
+    checked: Score | None = None  # on the pictures that were given to check with
     right: float = 1.0  # the share of all held-out shots' views, which serves only to compare two ways to learn them
     loss: float = 0.0  # and their cross-entropy
-    checked: Judged | None = None  # the pictures that were given to check with
 
 
 class _NotFiniteError(ArithmeticError):
     pass
 
 
-def learn(
-    parent: Version,
-    domain: str,
-    lesson: Shots,
-    method: Method,
-    settings: Settings,
-    bench: Workbench,
-    held_out: Shots | None = None,
-    unknown_threshold: float = 1.0,
-) -> Learned:
-    """Every picture is read before training starts. Where the default's prompts show no gain, the draft is `lda`'s."""
-    stored_settings = msgspec.structs.asdict(settings)
-    origin = Origin("learn", domain=domain, method=method.name, settings=stored_settings, images=len(lesson))
-    try:
-        learning = _Learning(parent, origin, domain, lesson, settings, bench, held_out, unknown_threshold)
-        if method.name not in (DEFAULT_METHOD, SUMS_ONLY):
-            return learning.checked(*learning.summed(learning.trained_whole(method), method.name))
-        version, trial = learning.summed(learning.start, SUMS_ONLY)
-        plain = learning.checked(version, trial)
-        return learning.with_better_prompts(method, plain, trial) if method.name == DEFAULT_METHOD else plain
-    except _NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
-        return Learned(following(parent, parent, msgspec.structs.replace(origin, objections=(guard.NOT_FINITE,))))
-
-
 @dataclass
-class _Learning:
+class Learning:
     parent: Version
-    origin: Origin
     domain: str
     lesson: Shots
     settings: Settings
     bench: Workbench
-    held_out: Shots | None
-    threshold: float
+    held_out: Shots | None = None
+    threshold: float = 1.0  # of novelty, for "unknown"
+    names: Sequence[str] = ()  # of the shots, if they are not to be called by their files or places
 
-    def __post_init__(self) -> None:
+    def by(self, method: str, train: Train | None = None) -> Learned:
+        """`train` is for a method that `learn` does not offer. Without a gain, the default's draft is `lda`'s."""
+        parent, settings = self.parent, msgspec.structs.asdict(self.settings)
+        self.origin = Origin("learn", domain=self.domain, method=method, settings=settings, images=len(self.lesson))
+        train = train or METHODS[method]
+        try:
+            self._read()
+            if train and method != DEFAULT_METHOD:
+                return self._checked(*self._summed(self._trained_whole(train), method))
+            version, trial = self._summed(self.start, SUMS_ONLY)
+            plain = self._checked(version, trial)
+            return self._with_better_prompts(train, plain, trial) if train else plain
+        except _NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
+            origin = msgspec.structs.replace(self.origin, objections=(guard.NOT_FINITE,))
+            return Learned(following(parent, parent, origin), self.bench.choice or self.bench.encoder.runtime)
+
+    def _read(self) -> None:
+        """Every picture, before training starts."""
         parent, lesson = self.parent, self.lesson
         distinct, few = np.unique(lesson.twins.firsts), 4 * len(lesson.present)
         self.sample = distinct[lesson.part(distinct).sample(max(_MOST_TRIED, few))]
@@ -93,7 +87,7 @@ class _Learning:
         self.encoded, self.moments = self._encode(parent, "Reading"), lesson.moments[self.sample]
         self.shot_means = self.encoded.features.mean(axis=1)  # of their views
         if self.held_out:
-            self.before = are_right(judged_pictures(parent, self.held_out, self.bench, self.threshold), self.held_out)
+            self.before = are_right(scored(parent, self.held_out, self.bench, self.threshold))
 
         self.id = lesson.id_in(self.domain)  # a lesson that is taught again takes its own place
         self.start = replace(
@@ -102,20 +96,21 @@ class _Learning:
             corrections=uncontradicted(parent.corrections, self.shot_means, self.encoded.labels, parent.spans),
         )
 
-    def trained_whole(self, method: Method) -> Version:
+    def _trained_whole(self, train: Train) -> Version:
         """As the papers have it. Their prompts move every feature, and so the older sums have to follow."""
         parts = self.bench.in_turn(self.parent, self.lesson, "Reading")
         embeddings = np.concatenate([encoded.features[..., self.parent.spans[-1]].copy() for encoded in parts])
-        version = self._trained(self.start, method, self.lesson, embeddings)
+        version = self._trained(self.start, train, self.lesson, embeddings)
         if not self.settings.correct_drift or np.array_equal(version.prompts.tokens, self.parent.prompts.tokens):
             return version
         return _drifted(version, self.encoded, self._encode(version, "Summing up"))
 
-    def summed(self, version: Version, method: str) -> tuple[Version, Trial]:
+    def _summed(self, version: Version, method: str) -> tuple[Version, Trial]:
         lesson, encoded = self.lesson, self._encode(version, "Summing up")
-        earlier, own_head, spans, tuning = version.lessons, version.own_head, version.spans, version.tuning
-        strangers = self.bench.strangers(version, lesson)
-        sums, trial = tried(earlier, self.domain, encoded, self.moments, strangers, own_head, spans, tuning)
+        earlier, strangers = version.lessons, self.bench.strangers(version, lesson)
+        sums, trial = tried(earlier, self.domain, encoded, self.moments, strangers, version.spans, version.tuning)
+        trial = trial.with_own_logits(version.own_head, encoded)
+        sums = trial.as_evidence(sums)
         for more in self.bench.in_turn(version, lesson.part(self.rest), "Summing up"):
             _require_finite(more.features)
             sums = sums.with_more(more.features[:, 0], more.labels)
@@ -125,14 +120,14 @@ class _Learning:
         region = framing.region if isinstance(framing.region, Region) and len(framing.watched) <= 1 else None
         return replace(version.with_lessons((*earlier, sums)), method=method, region=region), trial
 
-    def with_better_prompts(self, method: Method, plain: Learned, trial: Trial) -> Learned:
+    def _with_better_prompts(self, train: Train, plain: Learned, trial: Trial) -> Learned:
         """They are trained on each half of the shots and tried on the other, and only after a gain on all."""
-        if plain.draft.stops_early or not has_prompts_to_try(self.parent, self.lesson):  # they act on the embedding
+        if not has_prompts_to_try(plain.draft, self.lesson):
             return plain
 
         def trained_on(shots: Array) -> Version:
             embeddings = self.encoded.features[shots, :, self.parent.spans[-1]]
-            return self._trained(plain.draft, method, self.lesson.part(self.sample[shots]), embeddings)
+            return self._trained(plain.draft, train, self.lesson.part(self.sample[shots]), embeddings)
 
         *earlier, sums = plain.draft.lessons
         retrial, halves, all_shots = trial, trial.folds % 2, np.arange(len(self.encoded))
@@ -143,7 +138,7 @@ class _Learning:
             lessons = (*earlier, retrial.as_evidence(sums))
             before, after = _voted(plain.draft, trial), retrial.probabilities(lessons, True, self.start.tuning)
             if not (shortcoming := guard.lack_of_gain(before, after, trial.labels)):
-                better = self.checked(replace(trained_on(all_shots), lessons=lessons, method=method.name), retrial)
+                better = self._checked(replace(trained_on(all_shots), lessons=lessons, method=DEFAULT_METHOD), retrial)
                 if not (shortcoming := guard.shortcoming(better.draft.origin, plain.draft.origin)):
                     return better
         except _NotFiniteError:
@@ -151,58 +146,71 @@ class _Learning:
         log.info("The trained prompts are not used. %s", shortcoming)
         return plain
 
-    def checked(self, version: Version, trial: Trial) -> Learned:
+    def _checked(self, version: Version, trial: Trial) -> Learned:
         parent, lesson, encoded = self.parent, self.lesson, self._encode(version, "Summing up")
         swapped, objections = guard.check_labels(parent, self.domain, self.shot_means, self.encoded.labels)
         costs, too_costly = guard.check_costs(parent, version)
         judged = version.head.judge(encoded.features[:, 0], encoded.patches[:, 0], self.threshold)
         objections = (objections + guard.check_twins(parent, lesson)) or too_costly  # the cause, if it is known
         objections += guard.check_collapse(version, judged.probabilities, lesson.labels[self.sample])
-        unlike = guard.check_known(version, lesson.part(self.sample), judged)
+        unlike = guard.check_known(version, lesson.labels[self.sample], judged.reasons)
         found: dict[str, Any] = {"method": version.method, "costs": costs, "swapped": tuple(swapped)}
         checked = None
         if self.held_out and (version.taught.sum() > 1 or version.knows_only_normal):
-            checked = judged_pictures(version, self.held_out, self.bench, self.threshold)
-            found["after"] = percent(hits := are_right(checked, self.held_out))
+            rows = scored(version, self.held_out, self.bench, self.threshold)
+            checked, hits = Score.of(rows, version.class_names), are_right(rows)
+            found["after"] = percent(hits)
             if not parent.head.linear.is_empty:
                 found["before"] = percent(self.before)
                 objections += guard.check_held_out(version, self.held_out, self.before, hits)
             objections += guard.check_none_right(hits)
-            unlike = unlike or guard.check_known(version, self.held_out, checked)
+            unlike = unlike or guard.check_known(version, self.held_out.labels, [row.reason for row in rows])
         shares = _voted(version, trial)
-        moments, probabilities = self._by_moment(version, trial, shares[:, 0])
-        failing = guard.check_own_shots(probabilities, lesson.labels[moments])
+        answers, suspects, failing = self._own_answers(version, trial, shares[:, 0])
         cautions = (*guard.cautions_about(parent, version, self.domain), *failing, *unlike)
-        engine = str(self.bench.choice) if self.bench.choice and version.method != SUMS_ONLY else None
-        found |= {"engine": engine, "objections": tuple(objections), "cautions": cautions}
+        choice = self.bench.choice if version.method != SUMS_ONLY else None
+        found |= {"engine": choice and str(choice), "objections": tuple(objections), "cautions": cautions}
         draft = following(parent, version, msgspec.structs.replace(self.origin, **found))
-        return Learned(draft, moments, probabilities, bool(failing), *guard.fit_of(shares, trial.labels), checked)
+        ran_on = choice or self.bench.encoder.runtime
+        return Learned(draft, ran_on, answers, suspects, checked, *guard.fit_of(shares, trial.labels))
 
-    def _by_moment(self, version: Version, trial: Trial, shares: Array) -> tuple[Array, Array]:
-        """Only the moments that one fold held: the shots of a burst would vouch for each other."""
+    def _own_answers(self, version: Version, trial: Trial, shares: Array) -> tuple[Rows, Rows, list[str]]:
+        """An answer for each moment that one fold held, since the shots of a burst would vouch for each other.
+
+        Then the suspects, which are all of a moment's shots or none; and a caution in their place if it fails on many.
+        """
         own = self.moments[trial.shots]
-        moments = np.array([each for each in np.unique(own) if not np.ptp(trial.folds[own == each])], int)
-        probabilities = np.zeros((len(moments), len(version.classes)))
-        for row, moment in zip(probabilities, moments, strict=True):
-            row[version.taught] = shares[own == moment].mean(axis=0)
-        return moments, probabilities
+        firsts = [each for each in np.unique(own).tolist() if not np.ptp(trial.folds[own == each])]
+        labels, probabilities = self.lesson.labels[firsts], np.zeros((len(firsts), len(version.classes)))
+        for row, first in zip(probabilities, firsts, strict=True):
+            row[version.taught] = shares[own == first].mean(axis=0)
+        failing, mistakes = guard.check_own_shots(probabilities, labels), (probabilities.argmax(axis=1) != labels).sum()
+        name_of = self.names.__getitem__ if self.names else self.lesson.describe
+        moments, answers, suspects = self.lesson.moments, [], []
+        for first, label, row in zip(firsts, labels, probabilities, strict=True):
+            answers.append(answer := ScoredPicture.of(name_of(first), label, row, version.class_names))
+            can_tell = mistakes <= guard.FEW_MISTAKES or (labels == label).sum() >= _FEWEST_MOMENTS
+            if can_tell and not failing and (odds := row.max() / max(row[label], 1e-9)) > _SUSPECT_ODDS:
+                shots = np.flatnonzero(moments == first).tolist()
+                suspects += [(odds, replace(answer, name=name_of(at))) for at in shots]
+        return answers, [shot for _, shot in sorted(suspects, key=lambda each: -each[0])], failing
 
     def _encode(self, version: Version, stage: str) -> Encoded:
         encoded = self.bench.encode(version, self.lesson.part(self.sample), stage, self.views)
         _require_finite(encoded.features, encoded.patches)
         return encoded
 
-    def _trained(self, version: Version, method: Method, shots: Shots, embeddings: Array) -> Version:
+    def _trained(self, version: Version, train: Train, shots: Shots, embeddings: Array) -> Version:
         """The version with what the method makes of the parent's prompts."""
-        trained = method.train(Task(self.parent, shots, embeddings, self.settings, self.bench))
-        _require_finite(trained.head.weight, *trained.state.values())
-        return replace(version, state=trained.state, prompts=trained.prompts, own_head=trained.head)
+        trained = train(Task(self.parent, shots, embeddings, self.settings, self.bench))
+        _require_finite(trained.own_head.weight, *trained.state.values())
+        return replace(version, state=trained.state, prompts=trained.prompts, own_head=trained.own_head)
 
 
-def has_prompts_to_try(parent: Version, lesson: Shots) -> bool:
-    """They need two classes with shots to hold out. Beside prompts in the image tower, none are trained."""
+def has_prompts_to_try(plain: Version, lesson: Shots) -> bool:
+    """They need the embedding, two classes with shots to hold out, and no prompts in the image tower."""
     distinct = np.bincount(lesson.labels[np.unique(lesson.twins.firsts)])
-    return int((distinct > 1).sum()) > 1 and not len(parent.prompts.tokens)
+    return int((distinct > 1).sum()) > 1 and not (plain.stops_early or len(plain.prompts.tokens))
 
 
 def _voted(version: Version, trial: Trial) -> Array:
@@ -241,41 +249,18 @@ def _drifted(version: Version, before: Encoded, after: Encoded) -> Version:
     return replace(version, lessons=tuple(map(moved, version.lessons)), corrections=tuple(points))
 
 
-def answers_and_suspects(
-    learned: Learned, lesson: Shots, name_of: Callable[[int], str]
-) -> tuple[list[ScoredPicture], list[ScoredPicture]]:
-    """The shots of a moment have one answer, and are all suspect or none. The clearest suspects come first."""
-    names, moments, answers, suspects = learned.draft.class_names, lesson.moments, [], []
-    labels = lesson.labels[learned.moments]
-    mistakes = sum(shares.argmax() != label for shares, label in zip(learned.probabilities, labels, strict=True))
-    for first, label, shares in zip(learned.moments.tolist(), labels, learned.probabilities, strict=True):
-        answers.append(answer := ScoredPicture.of(name_of(first), label, shares, names))
-        can_tell = mistakes <= guard.FEW_MISTAKES or (labels == label).sum() >= _FEWEST_MOMENTS
-        if can_tell and not learned.is_failing and (odds := shares.max() / max(shares[label], 1e-9)) > _SUSPECT_ODDS:
-            suspects += [(odds, replace(answer, name=name_of(at))) for at in np.flatnonzero(moments == first).tolist()]
-    return answers, [shot for _, shot in sorted(suspects, key=lambda each: -each[0])]
+def scored(version: Version, pictures: Shots, bench: Workbench, threshold: float) -> Rows:
+    rows = []
+    for at, found in enumerate(bench.predictions(version, pictures, Demands(threshold))):
+        shares = np.array([*found.probabilities.values()])
+        row = ScoredPicture.of(pictures.describe(at), pictures.labels[at], shares, version.class_names)
+        rows.append(replace(row, answer=found.label, reason=found.reason))
+    return rows
 
 
-def judged_pictures(version: Version, pictures: Shots, bench: Workbench, threshold: float) -> Judged:
-    parts = bench.in_turn(version, pictures := pictures.cut_as(version.cut), "Checking")
-    found = [version.head.judge(encoded.features[:, 0], encoded.patches[:, 0], threshold) for encoded in parts]
-    probabilities, novelties, reasons = zip(*found, strict=True)
-    own = zip(pictures.places.tolist(), itertools.chain(*reasons), strict=True)
-    doubts = [pictures.doubts.get(place) or reason for place, reason in own]
-    return Judged(np.concatenate(probabilities), np.concatenate(novelties), doubts)
-
-
-def are_right(judged: Judged, pictures: Shots) -> Array:
-    """Unknown never is."""
-    hits: Array = (judged.probabilities.argmax(axis=1) == pictures.labels) & [not each for each in judged.reasons]
-    return hits
+def are_right(rows: Rows) -> Array:
+    return np.array([row.answer == row.label for row in rows])
 
 
 def percent(hits: Array) -> float:
     return round(100 * float(hits.mean()), 2)
-
-
-def checked_answers(judged: Judged, pictures: Shots, names: list[str]) -> Iterator[ScoredPicture]:
-    for at, (shares, reason) in enumerate(zip(judged.probabilities, judged.reasons, strict=True)):
-        answer = ScoredPicture.of(pictures.describe(at), pictures.labels[at], shares, names)
-        yield replace(answer, answer=None, reason=reason) if reason else answer

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.learning.next_version import Learned, learn
+from edge_fsdil.learning.next_version import Learned, Learning
 from edge_fsdil.learning.report import Tighter
 from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, details_of, share_a_scene
 from edge_fsdil.pictures.region import Region
-from edge_fsdil.prompts.methods import METHODS
+from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.versions.version import SUMS_ONLY, Version
-from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Workbench
 
@@ -49,7 +48,7 @@ def tighter_region(version: Version, lesson: Shots, bench: Workbench) -> Tighter
 
     def tried(part: Region | None) -> Learned:
         untaught = replace(version.with_lessons(()), corrections=(), found_region=part)
-        return learn(untaught, "trial", shots.cut_as(untaught.cut), METHODS[SUMS_ONLY], Settings(), bench)
+        return Learning(untaught, "trial", shots.cut_as(untaught.cut), Settings(), bench).by(SUMS_ONLY)
 
     if (before := tried(version.found_region)).right > 1 - _LEAST_GAIN:
         return None

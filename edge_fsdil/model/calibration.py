@@ -11,7 +11,7 @@ from edge_fsdil.core.arrays import Array, Arrays
 from edge_fsdil.model.backbone import Backbone, TextTowerShape
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs
 from edge_fsdil.model.loading import load_weights
-from edge_fsdil.model.tower import Tower, Weights, make_tower
+from edge_fsdil.model.tower import Tower, Weights, make_tower, tensors
 from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.drawn import LIGHTS, gate_picture
 
@@ -28,7 +28,7 @@ def _drawn_inputs(backbone: Backbone, tokens: Array) -> Arrays:
 def _seen_by_norms(tower: Tower, inputs: Arrays) -> dict[str, tuple[Tensor, Tensor]]:
     """What went into each normalisation, and what came out."""
     tower.seen = {}
-    tower({name: torch.from_numpy(array) for name, array in inputs.items()})
+    tower(tensors(inputs))
     seen, tower.seen = tower.seen, None
     return seen
 

@@ -14,7 +14,7 @@ from edge_fsdil.model.backbone import SMALL_BACKBONE, Architecture, Backbone, Im
 from edge_fsdil.model.checkpoints import cache_for, open_clip_weights
 from edge_fsdil.model.inputs import PROMPT_LENGTH, Prompts, pack_texts, prompt_inputs
 from edge_fsdil.model.tokenizer import TEXT_PREFIX
-from edge_fsdil.model.tower import Weights, make_tower
+from edge_fsdil.model.tower import Weights, make_tower, tensors
 
 _SCHEMES = ("hf-hub:", "local-dir:")
 
@@ -123,7 +123,7 @@ def _require_same_features(model: Any, backbone: Backbone, weights: Weights) -> 
         padded = torch.tensor([tokens + [0] * (text.context_length - len(tokens))])
         cases.append(("text", inputs, model.encode_text(padded)))
     for tower, arrays, theirs in cases:
-        ours = make_tower(backbone, weights, tower)({key: torch.from_numpy(array) for key, array in arrays.items()})
+        ours = make_tower(backbone, weights, tower)(tensors(arrays))
         if not torch.cosine_similarity(ours, theirs).item() >= 0.9999:
             raise EdgeFsdilError(
                 f"The {tower} tower of {backbone.name} has parts that edge-fsdil's tower lacks.",

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edge_fsdil.core.arrays import Arrays
 from edge_fsdil.model.backbone import Activation, Backbone, ImageTowerShape, TowerShape
 from edge_fsdil.model.inputs import HIDDEN
 
@@ -200,3 +201,15 @@ def make_tower(
     backbone: Backbone, weights: Weights, tower: str, device: str = "cpu", dtype: torch.dtype = torch.float32
 ) -> Tower:
     return Tower(backbone.shape_of(tower), tower_weights(backbone, weights, tower), device, dtype)
+
+
+def tensors(arrays: Arrays, device: str | torch.device = "cpu") -> Inputs:
+    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def slot_inputs(tokens: Tensor, layers: int) -> Inputs:
+    """As `prompt_inputs`, for tokens [batch, depth, slots, width] on any device, to which gradients can pass."""
+    prompts = F.pad(tokens, (0, 0, 0, 0, 0, layers - tokens.shape[1]))
+    gates = prompts.new_zeros(prompts.shape[:-1])
+    gates[:, : tokens.shape[1]].fill_(1)
+    return {"prompts": prompts, "gates": gates}

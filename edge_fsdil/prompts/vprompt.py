@@ -4,6 +4,7 @@ pool [M, 1, length, width], keys [M, embedding], class.linear [classes, embeddin
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,9 +16,8 @@ from edge_fsdil.head.sums import shares_of
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.model.calibration import neutral_vision_tokens
 from edge_fsdil.model.inputs import Prompts
-from edge_fsdil.prompts.batches import Batch, Batches, once_for_each_view
-from edge_fsdil.prompts.prompt_model import MASKED, ImageSide
-from edge_fsdil.prompts.task import Task, Trained, Trainer
+from edge_fsdil.prompts.methods import Task, Trainer
+from edge_fsdil.prompts.training import MASKED, Batch, Batches, ImageSide, once_for_each_view
 from edge_fsdil.versions.version import Version
 
 EPOCHS, BATCH = 5, 16
@@ -32,8 +32,8 @@ class VPrompt(Trainer):
         super().__init__(task)
         parent, present, towers = task.parent, task.lesson.present, task.bench.towers()
         start = parent.state if "pool" in parent.state else self._new_state()
-        self.theta = {name: tensor.requires_grad_() for name, tensor in towers.image.tensors(start).items()}
-        self._images, self._device = ImageSide(towers), towers.image.device
+        self._images, self._device = ImageSide(towers), towers.opened["image"].device
+        self.theta = {name: self._on_device(array).requires_grad_() for name, array in start.items()}
         self._query = once_for_each_view(lambda images: self._images.embed(images, self.theta["pool"][0, :0]))
         self._scale = parent.backbone.architecture.embedding_width**0.5  # a class token's length before L2
         self._rehearses = len(present) == 1 and bool(parent.lessons) and "pool" in parent.state
@@ -47,7 +47,7 @@ class VPrompt(Trainer):
         epochs = max(EPOCHS, _LEAST_STEPS // math.ceil(pictures / BATCH))
         return {"epochs": epochs, "batch": BATCH, "learning_rate": 0.005}
 
-    def train(self) -> Trained:
+    def train(self) -> Version:
         optimizer = torch.optim.Adam(self.theta.values(), self.used["learning_rate"])
         if self._rehearses:
             self._fit_lone_class(optimizer)
@@ -59,7 +59,8 @@ class VPrompt(Trainer):
         state, known = {name: tensor.detach().cpu().numpy() for name, tensor in self.theta.items()}, self._known
         keys = normalize(state["keys"]) / np.float32(self.settings.temperature)
         weight, bias = self._scale * state["class.linear"][known], state["class.bias"][known]
-        return Trained(state, Prompts(state["pool"], keys), Linear.of(weight, self.task.parent.class_ids[known], bias))
+        head = Linear.of(weight, self.task.parent.class_ids[known], bias)
+        return replace(self.task.parent, state=state, prompts=Prompts(state["pool"], keys), own_head=head)
 
     def _accumulate_gradients(self, batch: Batch) -> None:
         """Each image's tokens are the q-weighted sum of the pool. The loss is cross-entropy + λ·KL(q ‖ uniform)."""

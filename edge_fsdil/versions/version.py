@@ -14,6 +14,7 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import distinct_names, name_key, quoted
 from edge_fsdil.head.corrections import Points
 from edge_fsdil.head.head import Head
+from edge_fsdil.head.novelty import gauges_of
 from edge_fsdil.head.sums import Lessons, Outline, Spans, taught_ids
 from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
 from edge_fsdil.head.vote import Linear, are_plain, voted
@@ -209,16 +210,9 @@ class Version:
     @cached_property
     def head(self) -> Head:
         linear = self.former_head or self.linear_for(self.lessons)
-        return Head(
-            self.class_ids,
-            linear,
-            self.lessons,
-            self.corrections,
-            self.spans,
-            self.tuning,
-            self.stops_early,
-            self.knows_only_normal,
-        )
+        gauges = gauges_of(self.lessons, self.knows_only_normal, self.spans, self.tuning, self.stops_early)
+        chance = 0 if self.knows_only_normal else 1 / len(self.classes)
+        return Head(self.class_ids, linear, gauges, self.corrections, self.spans, self.tuning.least_lead, chance)
 
     def see(self, engine: See, images: Array) -> tuple[Array, Array]:
         """Its own features of images [batch, size, size, 3], and their patches."""

@@ -1,1 +1,1 @@
-"""What learning works with: shots in memory, their framing, the settings and the frozen towers."""
+"""What answering and learning work with: the framing, shots in memory, the towers, and the rule for a label."""

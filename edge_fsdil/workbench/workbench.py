@@ -6,16 +6,15 @@ from itertools import product
 import numpy as np
 
 from edge_fsdil.core.arrays import Array, checksum, chunks
-from edge_fsdil.engines.hardware import DeviceConfig
+from edge_fsdil.engines.encoder import Encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import Towers, select
 from edge_fsdil.head.sums import Encoded
 from edge_fsdil.head.trial import STRANGERS
-from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.inputs import See
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.pictures.drawn import stranger_picture
 from edge_fsdil.versions.version import Version
+from edge_fsdil.workbench.answering import Demands, Prediction, prediction_of
 from edge_fsdil.workbench.shots import Shots, view_of
 
 _MOST_KEPT_BYTES = 1 << 28  # of what the tower made of a lesson's pictures
@@ -29,37 +28,36 @@ def no_progress(stage: str, done: int, total: int) -> None:
 
 
 class Workbench:
-    """Sums and accuracies come from `deployed`, the engine that will classify, rounding errors and all."""
+    """Sums and accuracies come from `encoder`, the engine that will classify, rounding errors and all."""
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        config: DeviceConfig,
-        deployed: See,
-        engine: str = "auto",
-        precision: str = "auto",
-        progress: Progress = no_progress,
-    ) -> None:
-        self.backbone, self.config, self.progress = backbone, config, progress
-        self._deployed, self._engine, self._precision = deployed, engine, precision
+    def __init__(self, encoder: Encoder, progress: Progress = no_progress) -> None:
+        self.encoder, self.progress = encoder, progress
         self._towers: dict[tuple[str, ...], Towers] = {}
         self.choice: Choice | None = None  # the learning engine, once one was needed
 
     def towers(self, with_image: bool = True) -> Towers:
         """The default's prompts need only the text tower, which is far quicker to check."""
-        wanted = () if with_image or not self.backbone.has_text else ("text",)
+        wanted = () if with_image or not self.encoder.backbone.has_text else ("text",)
         if wanted not in self._towers:
-            self._towers[wanted] = select(self.backbone, "learning", self.config, self._engine, self._precision, wanted)
+            self._towers[wanted] = select(self.encoder.backbone, "learning", self.encoder.settings, wanted)
         self.choice = self._towers[wanted].recipe.choice
         return self._towers[wanted]
 
     def see(self, version: Version, images: Array) -> tuple[Array, Array]:
         """Their features and patches."""
-        return version.see(self._deployed, images)
+        return version.see(self.encoder.see, images)
 
     def in_turn(self, version: Version, shots: Shots, stage: str) -> Iterator[Encoded]:
         """Of any number of pictures, some at a time."""
         return (self.encode(version, shots, stage, part=part) for part in chunks(len(shots), _AT_ONCE))
+
+    def predictions(self, version: Version, pictures: Shots, demands: Demands) -> Iterator[Prediction]:
+        pictures = pictures.cut_as(version.cut)
+        places = iter(pictures.places.tolist())
+        for encoded in self.in_turn(version, pictures, "Checking"):
+            judged = version.head.judge(encoded.features[:, 0], encoded.patches[:, 0], demands.unknown_threshold)
+            for index in range(len(encoded)):
+                yield prediction_of(version, judged, index, pictures.doubts.get(next(places)), demands)
 
     def strangers(self, version: Version, beside: Shots) -> Encoded:
         """Drawn pictures of nothing that anyone would teach."""
@@ -77,7 +75,7 @@ class Workbench:
         indices = range(len(shots))[part]
         seen = {(at, view): kept.get((shots.places[at], view)) for at, view in product(indices, range(views))}
         unread = [key for key, found in seen.items() if found is None]
-        for some in (unread[chunk] for chunk in chunks(len(unread), self.config.image_chunk)):
+        for some in (unread[chunk] for chunk in chunks(len(unread), self.encoder.settings.device.image_chunk)):
             images = np.stack([view_of(shots.pixels(at), view) for at, view in some])
             for (at, view), features, patches in zip(some, *self.see(version, images), strict=True):
                 seen[at, view] = found = features, patches.astype(np.float16)

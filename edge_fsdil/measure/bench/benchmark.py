@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain, islice
@@ -21,13 +22,13 @@ import tomlkit
 
 from edge_fsdil.api import Classifier
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.core.child import Child
 from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.process import Child
 from edge_fsdil.engines import hardware
-from edge_fsdil.engines.hardware import DeviceConfig, load_device_config
+from edge_fsdil.engines.hardware import DeviceConfig
 from edge_fsdil.engines.interface import Choice, Purpose, Recipe
 from edge_fsdil.engines.selection import passing_verdict, select
-from edge_fsdil.engines.table import candidates, require_library
+from edge_fsdil.engines.table import EngineSettings, candidates, require_library
 from edge_fsdil.measure import telemetry
 from edge_fsdil.measure.bench.timing import AT_ONCE, Timing
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE, PAPERS_BACKBONE
@@ -36,7 +37,6 @@ from edge_fsdil.pictures.crops import Picture, to_pixels
 from edge_fsdil.pictures.drawn import STATES, gate_picture
 from edge_fsdil.pictures.folders import read_examples
 from edge_fsdil.pictures.video import recording_frames
-from edge_fsdil.site.config import Config
 from edge_fsdil.versions.store import Home
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 from edge_fsdil.workbench.shots import choose_shots
@@ -72,10 +72,9 @@ class Sample(NamedTuple):
         return cls(shots, [np.ascontiguousarray(each.array()[..., ::-1]) for each in islice(pixels, _KEPT_FRAMES)])
 
     def taught(
-        self, home: Path, backbone: NameAndSize, config: Config, learning: bool, every_layer: bool = False
+        self, home: Path, backbone: NameAndSize, settings: EngineSettings, learning: bool, every_layer: bool = False
     ) -> Version:
-        flags: dict[str, Any] = {key: getattr(config, key) for key in ("engine", "precision", "device_config")}
-        with Classifier.create(home, self.shots, *backbone, **flags) as classifier:
+        with Classifier.create(home, self.shots, *backbone, **asdict(settings)) as classifier:
             classifier.learn("bench", self.shots, method=None if learning else SUMS_ONLY, force=True)
             if every_layer:  # which any correction needs
                 name, (shot, *_) = next(iter(self.shots.items()))
@@ -90,14 +89,16 @@ def home_backbone(home: Path | None, name: str | None, image_size: int | None) -
     return name or DEFAULT_BACKBONE, image_size
 
 
-def run_benchmark(backbone: NameAndSize, config: Config, sample: Sample, frames: int, learning: bool) -> dict[str, Any]:
-    device, skipped = load_device_config(config.device_config), list[str]()
+def run_benchmark(
+    backbone: NameAndSize, settings: EngineSettings, sample: Sample, frames: int, learning: bool
+) -> dict[str, Any]:
+    device, skipped = settings.device, list[str]()
 
     def each_engine(home: Path, version: Version, purpose: Purpose, count: int) -> Iterator[dict[str, Any]]:
         method = DEFAULT_METHOD if purpose == "learning" else None
         wanted = ("text",) if method and version.backbone.has_text else ()
-        for choice in candidates(purpose, device, config.engine, config.precision):
-            if purpose == "inference" and config.precision not in ("auto", choice.precision):
+        for choice in candidates(purpose, settings):
+            if purpose == "inference" and settings.precision not in ("auto", choice.precision):
                 continue
             try:
                 require_library(choice)
@@ -109,7 +110,7 @@ def run_benchmark(backbone: NameAndSize, config: Config, sample: Sample, frames:
 
     with TemporaryDirectory() as scratch:
         home = Path(scratch, "home")
-        version = sample.taught(home, backbone, config, learning)
+        version = sample.taught(home, backbone, settings, learning)
         engines = list(each_engine(home, version, "inference", frames))
         steps = list(each_engine(home, version, "learning", _STEPS)) if learning else []
     if not engines:
@@ -131,11 +132,11 @@ def run_benchmark(backbone: NameAndSize, config: Config, sample: Sample, frames:
     }
 
 
-def run_comparison(config: Config, sample: Sample, frames: int, learning: bool) -> dict[str, Any]:
+def run_comparison(settings: EngineSettings, sample: Sample, frames: int, learning: bool) -> dict[str, Any]:
     """What `auto` chooses, beside open_clip as it comes and beside the quickest bare tower at the default size."""
     from edge_fsdil.model.checkpoints import openai_clip_file
 
-    device, engines = load_device_config(config.device_config), dict[str, list[str]]()
+    device, engines = settings.device, dict[str, list[str]]()
     on_gpu = device.device == "cuda" and hardware.gpu() is not None
     bare = "CUDA graph" if on_gpu else "OpenVINO" if find_spec("openvino") else None
     with TemporaryDirectory() as scratch:
@@ -157,10 +158,9 @@ def run_comparison(config: Config, sample: Sample, frames: int, learning: bool) 
             if name == "every layer" and not stops_early:  # the default has shown that already
                 continue
             home = Path(scratch, name)
-            version = sample.taught(home, (PAPERS_BACKBONE, size), config, learning, name != "default settings")
+            version = sample.taught(home, (PAPERS_BACKBONE, size), settings, learning, name != "default settings")
             stops_early = version.graph == HALF
-            towers = (select(version.backbone, each, device, config.engine, config.precision) for each in purposes)
-            chosen = [each.recipe.choice for each in towers]
+            chosen = [select(version.backbone, each, settings).recipe.choice for each in purposes]
             runs[name] = partial(_time_ours, home, chosen[0], device, sample, frames)
             steps[name] = partial(_time_ours, home, chosen[-1], device, sample, _COMPARED_STEPS, method)
             engines[name], layers[name] = list(map(str, chosen)), _layers(version)
@@ -195,8 +195,8 @@ def _time_ours(
 ) -> dict[str, Any]:
     device_file = home.parent / "device.toml"
     device_file.write_text(tomlkit.dumps(msgspec.to_builtins(msgspec.structs.replace(device, device=choice.device))))
-    options = {"engine": choice.engine, "precision": choice.precision, "device_config": str(device_file)}
-    order = Timing(home, options, sample.frames, count, method)
+    settings = EngineSettings(choice.engine, choice.precision, str(device_file))
+    order = Timing(home, settings, sample.frames, count, method)
     return Child("edge_fsdil.measure.bench.timing:time_order", order, "The timing").result(dict)
 
 

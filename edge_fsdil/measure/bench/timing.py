@@ -4,7 +4,7 @@ import resource
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ import numpy as np
 
 from edge_fsdil.api import Classifier
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.core.child import Send
+from edge_fsdil.core.process import Send
 from edge_fsdil.engines import hardware
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.measure.telemetry import PowerMeter
 from edge_fsdil.pictures.drawn import stranger_picture
 from edge_fsdil.versions.version import DEFAULT_METHOD
@@ -27,7 +28,7 @@ _STEPS_PER_VIEW = 5  # as in the paper, where the teacher sees 4 views in 20 epo
 @dataclass(frozen=True)
 class Timing:
     home: Path
-    options: dict[str, Any]
+    settings: EngineSettings
     frames: list[Array]  # BGR
     count: int  # of frames, or of steps
     method: str | None = None  # whose steps to time
@@ -35,7 +36,7 @@ class Timing:
 
 
 def time_order(order: Timing, send: Send) -> None:
-    classifier = Classifier(order.home, **order.options)
+    classifier = Classifier(order.home, **asdict(order.settings))
     send(time_steps(classifier, order.method, order.count) if order.method else time_frames(classifier, order))
 
 
@@ -50,7 +51,7 @@ def time_frames(classifier: Classifier, order: Timing) -> dict[str, Any]:
         classifier.predict(pictures, "bgr")
         return time.perf_counter() - started, encoder.busy_seconds - busy
 
-    with PowerMeter(encoder.device_config.power_rails) as meter:
+    with PowerMeter(order.settings.device.power_rails) as meter:
         singly = [timed(frame) for frame in islice(cycle(order.frames), _WARMUP_FRAMES + order.count)]
     (seconds, in_engine), memory = np.array(singly[_WARMUP_FRAMES:]).T, peak_memory_mb()
     at_once = [timed(many)[0] for _ in range(1 + _CALLS_AT_ONCE)][1:]

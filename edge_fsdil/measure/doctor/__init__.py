@@ -1,1 +1,1 @@
-"""`doctor`: checks of this device and its libraries. Each finding that is not fine names its cure."""
+"""`doctor`: checks of this device and its libraries, each with its cure. It starts in device.py."""

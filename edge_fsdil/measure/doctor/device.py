@@ -3,9 +3,9 @@
 import os
 import platform
 import shutil
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -15,16 +15,16 @@ from edge_fsdil.core.names import quoted
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE
 from edge_fsdil.core.release import major_minor, release
 from edge_fsdil.engines import hardware
-from edge_fsdil.engines.cache import verdict_for
-from edge_fsdil.engines.hardware import detected_name, load_device_config, shipped_names
 from edge_fsdil.engines.interface import Purpose, Recipe
-from edge_fsdil.engines.table import candidates, require_library
+from edge_fsdil.engines.selection import verdict_for
+from edge_fsdil.engines.table import EngineSettings, candidates, require_library
 from edge_fsdil.measure import telemetry
-from edge_fsdil.measure.doctor.findings import Checks, Finding, Notes, examine, ok, problem, warning
-from edge_fsdil.model.backbone import Backbone
+from edge_fsdil.measure.bench.benchmark import home_backbone
+from edge_fsdil.measure.doctor.findings import Checks, Finding, Findings, examine, ok, problem, warning
+from edge_fsdil.measure.doctor.libraries import LIBRARY_CHECKS
+from edge_fsdil.model.backbone import has_weights
 from edge_fsdil.model.readout import PROMPTED
-from edge_fsdil.model.weights import read_weights
-from edge_fsdil.site.config import Config, Setup
+from edge_fsdil.site.config import Setup
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import Home
@@ -33,18 +33,28 @@ _HOT_CELSIUS = 90
 _AMPLE_GB = 4
 _LEAST_FREE_BYTES = 1 << 28
 
-
-def machine_checks(config: Config) -> Checks:
-    return {
-        "system": _system,
-        "device config": lambda: _device_config(config),
-        "camera": _cameras,
-        "power": lambda: _power(config),
-        "memory": _memory,
-    }
+Wanted = tuple[str | None, int | None]  # a backbone's name and image size, as far as they were given
 
 
-def _system() -> Notes:
+def diagnose(folder: Path | None, is_site: bool, flags: dict[str, Any], tested: Wanted | None) -> Findings:
+    """Every check in turn. The self-test of a `tested` backbone builds every engine afresh."""
+    settings, home = EngineSettings(), folder
+    stored: Checks = {}
+    try:
+        site = SiteFolder(folder, flags, needs_view=not is_site)
+        if is_site:
+            site.require_started()
+        settings, stored = site.engine, _site_checks(site)
+        home = next((path for path in site.homes().values() if Home(path).exists()), site.path)
+    except EdgeFsdilError as error:
+        yield Finding("settings", "problem", error.cause, error.next_step)
+    yield from examine({"system": _system, "device config": partial(_device_config, settings), "camera": _cameras})
+    yield from examine({"power": partial(_power, settings), "memory": _memory, **LIBRARY_CHECKS, **stored})
+    if tested:
+        yield from examine({"self-test": partial(_self_test, home, tested, settings)})
+
+
+def _system() -> Findings:
     yield ok(
         f"edge-fsdil {release()}, Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}"
     )
@@ -63,17 +73,16 @@ def _system() -> Notes:
         )
 
 
-def _device_config(config: Config) -> Notes:
-    name = config.device_config or detected_name()
-    yield ok(f"{name}: {load_device_config(name).description}")
-    if hardware.board() == hardware.UNNAMED_JETSON and not config.device_config:
+def _device_config(settings: EngineSettings) -> Findings:
+    yield ok(f"{settings.device_config or hardware.detected_name()}: {settings.device.description}")
+    if hardware.board() == hardware.UNNAMED_JETSON and not settings.device_config:
         yield warning(
             "This Jetson's model is hidden, as in a container, so it has the smallest board's settings.",
-            f"Set EDGE_FSDIL_DEVICE_CONFIG to one of {', '.join(shipped_names())}.",
+            f"Set EDGE_FSDIL_DEVICE_CONFIG to one of {', '.join(hardware.shipped_names())}.",
         )
 
 
-def _cameras() -> Notes:
+def _cameras() -> Findings:
     devices = sorted(hardware.ROOT.glob("dev/video[0-9]*"))
     if not devices:
         yield ok("No local camera; network cameras need none.")
@@ -96,10 +105,10 @@ def _cameras() -> Notes:
             yield ok(f"/dev/{device.name}: {name}")
 
 
-def _power(config: Config) -> Notes:
+def _power(settings: EngineSettings) -> Findings:
     if not hardware.board():
         return
-    meter = telemetry.PowerMeter(load_device_config(config.device_config).power_rails)
+    meter = telemetry.PowerMeter(settings.device.power_rails)
     mode, celsius = telemetry.power_mode(), telemetry.hottest_celsius()
     if meter.reason:
         yield warning(
@@ -116,7 +125,7 @@ def _power(config: Config) -> Notes:
     yield ok(f"Mode {mode or 'unknown'}; rails {', '.join(meter.rails)}")
 
 
-def _memory() -> Notes:
+def _memory() -> Findings:
     free = psutil.virtual_memory().available / 2**30
     if free < _AMPLE_GB:
         yield warning(
@@ -134,14 +143,14 @@ def _memory() -> Notes:
         )
 
 
-def site_checks(site: SiteFolder) -> Checks:
+def _site_checks(site: SiteFolder) -> Checks:
     if not (site.path / SITE_FILE).exists() and list(site.homes().values()) == [site.path.resolve()]:
         return {"home": partial(_home, Home(site.path))}
     homes = {f"classifier {name}": partial(_home, Home(path)) for name, path in site.homes().items()}
     return {"site": partial(_site, site.path, site.setup()), **homes}
 
 
-def _site(folder: Path, setup: Setup) -> Notes:
+def _site(folder: Path, setup: Setup) -> Findings:
     yield ok(f"Cameras: {len(setup.cameras)}; views: {len(setup.views)}; classifiers: {len(setup.homes)}")
     if unused := [name for name in setup.cameras if not setup.views_of(name)]:
         yield warning(f"No view looks through {quoted(unused)}.", "Add a view on the page, or in site.toml.")
@@ -150,7 +159,7 @@ def _site(folder: Path, setup: Setup) -> Notes:
     yield from _room(folder, "The site is read-only or its disk is nearly full, so edits and the history may be lost.")
 
 
-def _home(home: Home) -> Notes:
+def _home(home: Home) -> Findings:
     if not home.exists():
         yield ok("No classifier yet.")
         return
@@ -162,7 +171,7 @@ def _home(home: Home) -> Notes:
         except EdgeFsdilError as error:
             state = "is damaged" if isinstance(error, DamagedError) else "cannot be read"
             yield warning(f"Version {number} {state}.", "Check the disk, and keep a copy with `edge-fsdil save`.")
-    if read_weights(version.backbone) is None:
+    if not has_weights(version.backbone):
         yield warning(
             "The backbone's weights are missing or damaged.",
             "They are fetched when next needed; offline, load a file from `save --with-backbone`.",
@@ -176,15 +185,17 @@ def _is_open_to_others(file: Path) -> bool:
     return file.exists() and bool(file.stat().st_mode & 0o077)
 
 
-def _room(folder: Path, if_none: str) -> Notes:
+def _room(folder: Path, if_none: str) -> Findings:
     if not os.access(folder, os.W_OK) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
         yield warning(if_none, "Free some space, or correct the permissions.")
 
 
-def self_test(backbone: Backbone, config: Config) -> Iterator[Finding]:
+def _self_test(home: Path | None, tested: Wanted, settings: EngineSettings) -> Findings:
     """Every engine that this device could use, built afresh and compared with PyTorch."""
-    device = load_device_config(config.device_config)
-    yield Finding("self-test", "ok", f"{backbone}, weights {backbone.sha256[:12]}")
+    from edge_fsdil.model.loading import obtain_backbone
+
+    backbone = obtain_backbone(*home_backbone(home, *tested))
+    yield ok(f"{backbone}, weights {backbone.sha256[:12]}")
     builds: list[tuple[str, Purpose, tuple[str, ...]]] = [
         ("inference", "inference", ()),
         ("inference with prompts", "inference", (PROMPTED,)),
@@ -193,12 +204,12 @@ def self_test(backbone: Backbone, config: Config) -> Iterator[Finding]:
     if backbone.has_text:
         builds.append(("learning in the text tower", "learning", ("text",)))
     for title, purpose, wanted in builds:
-        for choice in candidates(purpose, device, config.engine, config.precision):
-            recipe = Recipe(backbone, choice, purpose, device, wanted)
+        for choice in candidates(purpose, settings):
+            recipe = Recipe(backbone, choice, purpose, settings.device, wanted)
             yield from examine({f"{title}, {choice}": partial(_engine, recipe)})
 
 
-def _engine(recipe: Recipe) -> Notes:
+def _engine(recipe: Recipe) -> Findings:
     try:
         require_library(recipe.choice)
     except EdgeFsdilError as error:

@@ -1,21 +1,17 @@
-"""A check yields notes, and running it makes findings of them."""
+"""A check yields findings, and running it puts its name on them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
-
-Level = Literal["ok", "warning", "problem"]
-Note = tuple[Level, str, str | None]
-Notes = Iterator[Note]
-Checks = Mapping[str, Callable[[], Notes]]
 
 
 @dataclass(frozen=True)
 class Finding:
     check: str
-    level: Level
+    level: Literal["ok", "warning", "problem"]
     detail: str
     cure: str | None = None
 
@@ -23,24 +19,20 @@ class Finding:
         return f"{self.level:8} {self.check}: {self.detail}" + (f"\n{'':8} → {self.cure}" if self.cure else "")
 
 
-def ok(detail: str) -> Note:
-    return "ok", detail, None
+Findings = Iterator[Finding]
+Checks = Mapping[str, Callable[[], Findings]]
+
+ok = partial(Finding, "", "ok")
+warning = partial(Finding, "", "warning")
+problem = partial(Finding, "", "problem")
 
 
-def warning(detail: str, cure: str) -> Note:
-    return "warning", detail, cure
-
-
-def problem(detail: str, cure: str) -> Note:
-    return "problem", detail, cure
-
-
-def examine(checks: Checks) -> Iterator[Finding]:
+def examine(checks: Checks) -> Findings:
     """A check that fails is a finding too: this runs on broken installs, and the other checks may say why."""
     for name, check in checks.items():
         try:
-            for note in check():
-                yield Finding(name, *note)
+            for finding in check():
+                yield replace(finding, check=finding.check or name)
         except EdgeFsdilError as error:
             yield Finding(name, "problem", error.cause, error.next_step)
         except Exception as error:

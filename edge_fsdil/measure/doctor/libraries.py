@@ -23,7 +23,7 @@ from edge_fsdil.engines import hardware
 from edge_fsdil.engines.libraries import load_library
 from edge_fsdil.engines.onnx_runtime import CUDA_PROVIDER
 from edge_fsdil.engines.table import ENGINES
-from edge_fsdil.measure.doctor.findings import Checks, Notes, examine, ok, problem, warning
+from edge_fsdil.measure.doctor.findings import Checks, Findings, examine, ok, problem, warning
 from edge_fsdil.pictures.pixels import has_gstreamer, opencv
 from edge_fsdil.pictures.video import open_container, video_pixels
 
@@ -32,20 +32,6 @@ _COME_UNDER_OTHER_NAMES = ("onnxruntime", "opencv-python-headless")  # so their 
 _CAMERA_CODECS = {"h264": "H.264", "hevc": "H.265", "mjpeg": "MJPEG"}
 _REINSTALL_PYAV = "Run `pip install --force-reinstall --only-binary av av`, which brings its own FFmpeg."
 _NOT_BUILT_FOR_THIS_GPU = "Found GPU"  # how torch's warning starts
-
-
-def library_checks() -> Checks:
-    return {
-        "install": _install,
-        "torch": _torch,
-        "torchvision": _torchvision,
-        "backbones": _backbones,
-        "tensorrt": _tensorrt,
-        "openvino": _openvino,
-        "onnxruntime": _onnxruntime,
-        "opencv": _opencv,
-        "pyav": _pyav,
-    }
 
 
 def _installed(distribution: str) -> str | None:
@@ -61,7 +47,7 @@ def _run_the_set_up() -> str:
     return "Run tools/setup.sh in the checkout, or repeat your `pip install`."
 
 
-def _install() -> Notes:
+def _install() -> Findings:
     if not _installed(DISTRIBUTION):
         yield warning("This checkout is not installed, so there is no `edge-fsdil` command.", _run_the_set_up())
     if unmet := [f"{need.name}{need.specifier}" for need in map(Requirement, requirements()) if _is_unmet(need)]:
@@ -96,7 +82,7 @@ def _reinstall_torch() -> str:
     return "Install torch and torchvision together, from one index, as tools/setup.sh does."
 
 
-def _torch() -> Notes:
+def _torch() -> Findings:
     cure = _reinstall_torch()
     try:
         torch = load_library("torch")
@@ -113,7 +99,7 @@ def _torch() -> Notes:
         yield ok(f"{torch.__version__}, on {torch.cuda.get_device_name()}")
 
 
-def _torchvision() -> Notes:
+def _torchvision() -> Findings:
     try:
         torch, torchvision = load_library("torch"), load_library("torchvision")
         torchvision.ops.nms(torch.ones(1, 4), torch.ones(1), 0.5)
@@ -124,7 +110,7 @@ def _torchvision() -> Notes:
         yield ok(torchvision.__version__)
 
 
-def _backbones() -> Notes:
+def _backbones() -> Findings:
     """No weights are read, so this needs no network."""
     own = [module.name for module in pkgutil.iter_modules(model.__path__, f"{model.__name__}.")]
     try:
@@ -149,7 +135,7 @@ def _gpu_failure(torch: ModuleType) -> str | None:
     return next((summarize(Warning(w.message)) for w in caught if _NOT_BUILT_FOR_THIS_GPU in str(w.message)), None)
 
 
-def _tensorrt() -> Notes:
+def _tensorrt() -> Findings:
     if not (hardware.gpu() or hardware.board()):
         yield ok("Not needed without a GPU.")
         return
@@ -165,12 +151,12 @@ def _tensorrt() -> Notes:
         yield ok(f"{release}. Some releases compute wrongly in silence, so each engine is compared with PyTorch.")
 
 
-def _openvino() -> Notes:
+def _openvino() -> Findings:
     if ENGINES["openvino"].precisions:
         yield ok(f"{load_library('openvino').__version__}; its telemetry is off")
 
 
-def _onnxruntime() -> Notes:
+def _onnxruntime() -> Findings:
     runtime = load_library("onnxruntime")
     on_gpu = CUDA_PROVIDER in runtime.get_available_providers()
     yield ok(f"{runtime.__version__}, {'with' if on_gpu else 'without'} CUDA; its telemetry is off")
@@ -187,7 +173,7 @@ def _onnxruntime() -> Notes:
         )
 
 
-def _opencv() -> Notes:
+def _opencv() -> Findings:
     cv2, wheels = opencv(), [wheel for wheel in _OPENCV_WHEELS if _installed(wheel)]
     yield ok(f"{cv2.__version__}, {'with' if has_gstreamer() else 'without'} GStreamer")
     if hardware.board() and not has_gstreamer():
@@ -199,7 +185,7 @@ def _opencv() -> Notes:
         yield warning(f"{' and '.join(wheels)} overwrite each other's files.", "Uninstall them all, then install one.")
 
 
-def _pyav() -> Notes:
+def _pyav() -> Findings:
     try:
         av = load_library("av")
         _decode_a_video(av)
@@ -229,8 +215,21 @@ def _decode_a_video(av: ModuleType) -> None:
             raise ValueError("its colours come out wrong")
 
 
+LIBRARY_CHECKS: Checks = {
+    "install": _install,
+    "torch": _torch,
+    "torchvision": _torchvision,
+    "backbones": _backbones,
+    "tensorrt": _tensorrt,
+    "openvino": _openvino,
+    "onnxruntime": _onnxruntime,
+    "opencv": _opencv,
+    "pyav": _pyav,
+}
+
+
 def main(names: list[str]) -> int:
-    findings = list(examine({name: check for name, check in library_checks().items() if name in names or not names}))
+    findings = list(examine({name: check for name, check in LIBRARY_CHECKS.items() if name in names or not names}))
     for finding in findings:
         if finding.level != "ok":
             print(finding, file=sys.stderr)

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,28 +17,26 @@ import numpy as np
 
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import write_atomically
-from edge_fsdil.core.paths import home_path
+from edge_fsdil.core.paths import StrPath
 from edge_fsdil.core.release import release
 from edge_fsdil.measure.evaluate.evaluation import Evaluation, Run
+from edge_fsdil.measure.evaluate.methods import Given, find_method
 from edge_fsdil.measure.evaluate.presets import preset_protocol
 from edge_fsdil.measure.evaluate.protocol import METRICS, OUTCOMES, Protocol, class_protocol, domain_protocol
 from edge_fsdil.measure.evaluate.reuse import source_digest
-from edge_fsdil.measure.evaluate.table import Given, find_method
 from edge_fsdil.measure.plots import plot_evaluation
-from edge_fsdil.site.config import read_config
+from edge_fsdil.prompts.methods import Settings
+from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.versions.version import DEFAULT_METHOD
-from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.workbench import Progress, no_progress
 
 MOST_COMBINATIONS = 100
 
 log = logging.getLogger(__name__)
 
-Place = str | os.PathLike[str]
-
 
 def evaluate(
-    folder: Place,
+    folder: StrPath,
     methods: Given | Sequence[Given] = (),
     *,
     domains: Sequence[str] | None = None,
@@ -50,8 +47,8 @@ def evaluate(
     seeds: int | Sequence[int] = 0,
     backbone: str | None = None,
     image_size: int | None = None,
-    out: Place | None = None,
-    home: Place | None = None,
+    out: StrPath | None = None,
+    home: StrPath | None = None,
     engine: str | None = None,
     precision: str | None = None,
     device_config: str | None = None,
@@ -76,10 +73,9 @@ def evaluate(
         image_size=image_size or (paper.image_size if backbone in (None, paper.backbone) else None),
         base_shots=None if paper.adds_classes else base_shots,
     )
-    flags = {"engine": engine, "precision": precision, "device_config": device_config}
-    config = read_config(home_path(None if home is None else Path(home)), **flags)
+    site = SiteFolder(home, {"engine": engine, "precision": precision, "device_config": device_config})
     with nullcontext(out) if out else TemporaryDirectory() as place:
-        evaluation = Evaluation(protocol, config, Path(place, "runs"), progress)
+        evaluation = Evaluation(protocol, site.engine, Path(place, "runs"), progress)
         loaded = evaluation.first.backbone
         if "zero-shot" in kinds and not loaded.has_text:
             raise EdgeFsdilError(f"{loaded.name} has no text tower, so it has no zero-shot.", "Leave that method out.")

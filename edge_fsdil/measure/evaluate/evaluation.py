@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,26 +17,23 @@ from edge_fsdil.core.arrays import chunks
 from edge_fsdil.engines.encoder import shared_encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import select
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.learning.edits import with_classes
 from edge_fsdil.learning.first_version import first_version
-from edge_fsdil.learning.next_version import learn
+from edge_fsdil.learning.next_version import Learning
 from edge_fsdil.learning.regions import with_found_region
-from edge_fsdil.measure.evaluate.comparison import Comparison
-from edge_fsdil.measure.evaluate.finetuning import Ewc, FinetuneTasks, with_fisher
+from edge_fsdil.measure.evaluate.comparison import Comparison, FrozenTowers
+from edge_fsdil.measure.evaluate.methods import COMPARISONS, TRAINERS, Ewc, FinetuneTasks, with_fisher
 from edge_fsdil.measure.evaluate.protocol import Mark, Matrix, Pictures, Protocol, Tests, outcomes, owners_part
-from edge_fsdil.measure.evaluate.reuse import Reuse, write_checkpoint
-from edge_fsdil.measure.evaluate.table import COMPARISONS, TRAINERS
-from edge_fsdil.measure.evaluate.towers import FrozenTowers
-from edge_fsdil.prompts.methods import Method, unchanged
+from edge_fsdil.measure.evaluate.reuse import ReusingBench, write_checkpoint
+from edge_fsdil.prompts.methods import Settings, Task, Trainer
 from edge_fsdil.prompts.pgo_ben import PgoBen
-from edge_fsdil.prompts.task import Task, Trained, Trainer
-from edge_fsdil.site.config import Config
 from edge_fsdil.versions.file import DamagedError, read_note, read_version
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
+from edge_fsdil.workbench.answering import Demands, prediction_of
 from edge_fsdil.workbench.framing import Framing
-from edge_fsdil.workbench.settings import Settings
 from edge_fsdil.workbench.shots import Shots
-from edge_fsdil.workbench.workbench import Progress, Workbench
+from edge_fsdil.workbench.workbench import Progress
 
 _TESTED_AT_ONCE = 32
 _NO_NUMBERS = "Some answers were not numbers, and count as wrong."
@@ -59,21 +57,19 @@ class Run(msgspec.Struct):
 class Evaluation:
     """What is finished is saved in `folder`, so the same command on the same code goes on where it was interrupted."""
 
-    def __init__(self, protocol: Protocol, config: Config, folder: Path, progress: Progress) -> None:
-        self.protocol, self.fingerprint, self._config = protocol, protocol.fingerprint(), config
+    def __init__(self, protocol: Protocol, engine: EngineSettings, folder: Path, progress: Progress) -> None:
+        self.protocol, self.fingerprint = protocol, protocol.fingerprint()
         self.first = first_version(protocol.new_classes(0), protocol.backbone, protocol.image_size)
-        backbone, deployed = self.first.backbone, shared_encoder(self.first.backbone, config)
-        self.choice = Choice(deployed.runtime.engine, deployed.runtime.precision, deployed.runtime.device)
-        context = backbone.sha256, backbone.image_size, config.engine, config.precision, self.choice
-        self._reuse = reuse = Reuse(deployed.see, folder, context)
-        self.bench = Workbench(backbone, deployed.device_config, reuse.see, config.engine, config.precision, progress)
+        self.bench = ReusingBench(shared_encoder(self.first.backbone, engine), progress, folder)
+        runtime = self.bench.encoder.runtime
+        self.choice = Choice(runtime.engine, runtime.precision, runtime.device)
 
     def run(self, name: str, kind: type[Comparison] | None, shots: int | None, settings: Settings) -> Run:
         """A user's own `kind` always runs anew: nothing shows whether the code behind it has changed."""
         if kind and kind is not COMPARISONS.get(name):
             return self._run_comparison(name, kind, shots, settings)
         depends_on, stages = [self.fingerprint, self.protocol.base_shots, settings], len(self.protocol.stages)
-        path = self._reuse.checkpoint(f"{name}-{shots or 'all'}-{settings.seed}", depends_on)
+        path = self.bench.checkpoint(f"{name}-{shots or 'all'}-{settings.seed}", depends_on)
         try:
             version, run = read_version(path), read_note(path, Run)
             log.info("%s, seed %d: %d of %d stages are taken from %s.", name, run.seed, len(run.matrix), stages, path)
@@ -88,12 +84,12 @@ class Evaluation:
         aligns = name in (DEFAULT_METHOD, SUMS_ONLY) and not self.protocol.adds_classes
         framing = Framing(scene=Scene() if aligns else None)  # the papers' methods read pictures as they are
         for index in range(stages):
-            started, drawn = self._reuse.clock(), self.protocol.drawn(index, shots, settings.seed)
+            started, drawn = self.bench.clock(), self.protocol.drawn(index, shots, settings.seed)
             if aligns:  # also of the stages that were saved, without the scene
                 Shots(version, drawn, framing).show_scene()
             if index == len(run.matrix):
                 version = self._learn_stage(name, run, version, drawn, framing, settings)
-                run.seconds += self._reuse.clock() - started
+                run.seconds += self.bench.clock() - started
                 self._test(name, run, partial(self._marks_of_version, version, framing))
                 write_checkpoint(path, version, run)
         return run
@@ -115,19 +111,19 @@ class Evaluation:
         if framing.scene and settings.find_region and not index:
             version, lesson = with_found_region(version, lesson, self.bench)
         trainer = FinetuneTasks if name == "finetune" and protocol.adds_classes else TRAINERS[name]
-        method = Method(name, partial(self._train, trainer) if trainer else unchanged)
+        train = partial(self._train, trainer) if trainer else None
         domain = "all" if protocol.adds_classes else protocol.stages[index].name
-        version = learn(version, domain, lesson, method, settings, self.bench).draft
+        version = Learning(version, domain, lesson, settings, self.bench).by(name, train).draft
         run.lessons.append({"pictures": len(lesson)} | (trainer.own_settings(settings, len(lesson)) if trainer else {}))
         run.objections += version.origin.objections
         if trainer and self.bench.choice:
             run.learned_on = run.learned_on or str(self.bench.choice)
         return version
 
-    def _train(self, trainer: type[Trainer], task: Task) -> Trained:
+    def _train(self, trainer: type[Trainer], task: Task) -> Version:
         if not (issubclass(trainer, PgoBen) and trainer.reads_images):
             return trainer(task).train()
-        trained = self._reuse.train(trainer, task)
+        trained = self.bench.train(trainer, task)
         return with_fisher(task, trained) if trainer is Ewc else trained
 
     def _run_comparison(self, name: str, kind: type[Comparison], shots: int | None, settings: Settings) -> Run:
@@ -157,7 +153,7 @@ class Evaluation:
     @cached_property
     def _towers(self) -> FrozenTowers:
         """On the device and in the precision in which PyTorch passes its check for learning."""
-        checked = select(self.first.backbone, "learning", self.bench.config, "torch", self._config.precision)
+        checked = select(self.first.backbone, "learning", replace(self.bench.encoder.settings, engine="torch"))
         return FrozenTowers(self._with_every_class, checked.recipe)
 
     def _test(self, name: str, run: Run, marks_of: Callable[[Tests], list[Mark]]) -> None:
@@ -174,11 +170,9 @@ class Evaluation:
 
     def _marks_of_version(self, version: Version, framing: Framing, tests: Tests) -> list[Mark]:
         crops = list(framing.crops((picture for picture, _ in tests), version.cut))
-        features, patches = self.bench.see(version, np.stack([each.pixels for each in crops]))
-        probabilities, _, reasons = version.head.judge(features, patches)
-        are_right = probabilities.argmax(axis=1) == [version.class_index(name) for _, name in tests]
-        are_known = [not (reason or crop.doubt) for reason, crop in zip(reasons, crops, strict=True)]
-        return list(map(Mark, are_right.tolist(), are_known))
+        judged = version.head.judge(*self.bench.see(version, np.stack([each.pixels for each in crops])))
+        found = (prediction_of(version, judged, at, crop.doubt, Demands()) for at, crop in enumerate(crops))
+        return [Mark.of(prediction, name) for prediction, (_, name) in zip(found, tests, strict=True)]
 
     @torch.no_grad()
     def _marks_of_method(self, method: Comparison, run: Run, tests: Tests) -> list[Mark]:

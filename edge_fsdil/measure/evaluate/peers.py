@@ -20,7 +20,7 @@ from edge_fsdil.measure.evaluate.comparison import Comparison
 from edge_fsdil.model.backbone import SMALL_BACKBONE
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
 from edge_fsdil.model.loading import load_weights, obtain_backbone
-from edge_fsdil.model.tower import Tower, tower_weights
+from edge_fsdil.model.tower import make_tower, tensors
 from edge_fsdil.pictures.crops import Picture, prepare, to_image
 from edge_fsdil.workbench.shots import Shots
 
@@ -124,13 +124,12 @@ class VisionState(Peer):
     @cache
     def network() -> Network:
         backbone = obtain_backbone(SMALL_BACKBONE, IMAGE_SIZE)
-        shape = backbone.architecture.image
-        tower = Tower(shape, tower_weights(backbone, load_weights(backbone), "image"), "cpu", torch.float32)
-        unprompted = prompt_inputs(Prompts.none(shape).tokens[:, :0], shape.layers, 1)
+        tower = make_tower(backbone, load_weights(backbone), "image")
+        unprompted = prompt_inputs(Prompts.none(tower.shape).tokens[:, :0], tower.shape.layers, 1)
 
         def features(picture: Picture) -> Tensor:
             boxed = np.asarray(ImageOps.pad(to_image(picture), (IMAGE_SIZE, IMAGE_SIZE), color="grey"))
-            tokens = tower.tokens({name: torch.tensor(x) for name, x in (unprompted | {"image": boxed[None]}).items()})
+            tokens = tower.tokens(tensors(unprompted | {"image": boxed[None]}))
             return F.normalize(torch.cat([tokens[0, 0], tokens[0, 1:].mean(dim=0)]), dim=0)
 
         return features

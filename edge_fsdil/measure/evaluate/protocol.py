@@ -15,6 +15,7 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_key
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.folders import class_folders, subfolders
+from edge_fsdil.workbench.answering import Prediction
 from edge_fsdil.workbench.shots import choose_shots
 
 OUTCOMES = ("right", "unknown", "wrong")
@@ -56,6 +57,10 @@ def owners_part(tests: Sequence[Item]) -> Sequence[Item]:
 class Mark(NamedTuple):
     is_right: bool  # its best guess
     is_known: bool = True
+
+    @classmethod
+    def of(cls, prediction: Prediction, label: str) -> "Mark":
+        return cls(name_key(prediction.best) == name_key(label), prediction.label is not None)
 
     @property
     def outcome(self) -> str:

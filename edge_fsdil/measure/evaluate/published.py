@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from edge_fsdil.measure.evaluate.comparison import Comparison
-from edge_fsdil.prompts.prompt_model import MASKED
+from edge_fsdil.prompts.training import MASKED
 from edge_fsdil.workbench.shots import Shots
 
 _UNIFORM_SPREAD = 3**-0.5  # as between −1 and 1

@@ -12,11 +12,12 @@ import numpy as np
 
 from edge_fsdil.core.arrays import Array, checksum
 from edge_fsdil.core.files import make_private_folder, write_atomically
-from edge_fsdil.model.inputs import Prompts, See
+from edge_fsdil.engines.encoder import Encoder
+from edge_fsdil.prompts.methods import Task
 from edge_fsdil.prompts.pgo_ben import PgoBen, has_teacher
-from edge_fsdil.prompts.task import Task, Trained
 from edge_fsdil.versions.file import DamagedError, encode_version, read_note, read_version
 from edge_fsdil.versions.version import Version
+from edge_fsdil.workbench.workbench import Progress, Workbench
 
 _MOST_BYTES = 1 << 30
 _HEAD_ONLY = ("shrinkage", "blend", "correct_drift")
@@ -34,11 +35,13 @@ def write_checkpoint(path: Path, version: Version, note: object) -> None:
     write_atomically(path, encode_version(version, note=msgspec.json.encode(note).decode()))
 
 
-class Reuse:
-    def __init__(self, engine: See, folder: Path, context: object) -> None:
-        """`context` is whatever every checkpoint depends on, besides the code."""
+class ReusingBench(Workbench):
+    def __init__(self, encoder: Encoder, progress: Progress, folder: Path) -> None:
+        super().__init__(encoder, progress)
         make_private_folder(folder)
-        self._engine, self._folder, self._context = engine, folder, [source_digest(), context]
+        backbone, settings = encoder.backbone, encoder.settings
+        self._folder = folder
+        self._context = [source_digest(), backbone.sha256, settings.engine, settings.precision, str(encoder.runtime)]
         self._outputs: dict[str, tuple[tuple[Array, Array], float]] = {}
         self._bytes, self._saved_seconds = 0, 0.0
 
@@ -50,20 +53,21 @@ class Reuse:
         digest = checksum(msgspec.json.encode([self._context, depends_on]), tensors)
         return self._folder / f"{name}-{digest[:32]}.safetensors"
 
-    def see(self, prompts: Prompts, images: Array) -> tuple[Array, Array]:
-        key = checksum(b"", [(name, each) for name, each in (vars(prompts) | {"": images}).items() if each is not None])
+    def see(self, version: Version, images: Array) -> tuple[Array, Array]:
+        inputs = vars(version.prompts) | {"images": images}
+        key = checksum(b"", [(name, each) for name, each in inputs.items() if each is not None])
         if key in self._outputs:
             self._saved_seconds += self._outputs[key][1]
             return self._outputs[key][0]
         started = time.perf_counter()
-        outputs = self._engine(prompts, images)
+        outputs = super().see(version, images)
         self._outputs[key] = outputs, time.perf_counter() - started
         self._bytes += sum(each.nbytes for each in outputs)
         while self._bytes > _MOST_BYTES:
             self._bytes -= sum(each.nbytes for each in self._outputs.pop(next(iter(self._outputs)))[0])
         return outputs
 
-    def train(self, kind: type[PgoBen], task: Task) -> Trained:
+    def train(self, kind: type[PgoBen], task: Task) -> Version:
         """Without a teacher every kind does the same, provided that every class is present."""
         parent, lesson = task.parent, task.lesson
         is_plain = not has_teacher(task) and len(lesson.present) == len(parent.classes)
@@ -72,12 +76,9 @@ class Reuse:
         tensors = [*sorted(parent.state.items()), ("labels", lesson.labels), ("shots", np.round(task.embeddings, 4))]
         path = self.checkpoint("training", [None if is_plain else kind.__name__, settings, parent.class_names], tensors)
         try:
-            stored = read_version(path)
+            trained = read_version(path)
             self._saved_seconds += read_note(path, float)
-            return Trained(stored.state, stored.prompts, stored.own_head)
         except DamagedError:  # also where there is none
-            started = time.perf_counter()
-        trained = kind(task).train()
-        kept = replace(parent, lessons=(), state=trained.state, prompts=trained.prompts, own_head=trained.head)
-        write_checkpoint(path, kept, time.perf_counter() - started)
+            started, trained = time.perf_counter(), kind(task).train()
+            write_checkpoint(path, replace(trained, lessons=()), time.perf_counter() - started)
         return trained

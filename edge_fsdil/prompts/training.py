@@ -1,4 +1,4 @@
-"""The one training loop: every method, ours or a comparison, steps through the same batches of the same views."""
+"""What every method trains with, ours or a comparison: the same batches of the same views, and the image tower."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,10 +11,13 @@ from PIL import Image
 from torch import Tensor
 
 from edge_fsdil.core.arrays import Array, chunks
-from edge_fsdil.workbench.settings import Settings
+from edge_fsdil.engines.gradients import GradientPass
+from edge_fsdil.engines.selection import Towers
+from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.workbench.shots import Shots, relit
 from edge_fsdil.workbench.workbench import Progress
 
+MASKED = -1e4  # a logit that takes no part
 _MOST_PADDING = 0.2  # of the side
 _MOST_LIGHT_CHANGE = 0.2
 _KEPT_BYTES = 1 << 28  # views past it are made again each time
@@ -93,3 +96,32 @@ def augment(pixels: Array, random: np.random.Generator) -> Array:
     padded = Image.fromarray(np.pad(pixels, [*padding, (0, 0)], mode="edge"))
     moved = np.asarray(padded.resize((size, size), Image.Resampling.BICUBIC))
     return relit(moved, *(1 + random.uniform(-_MOST_LIGHT_CHANGE, _MOST_LIGHT_CHANGE, 2)))
+
+
+class ImageSide:
+    def __init__(self, towers: Towers[GradientPass]) -> None:
+        self._learner, self._chunk = towers.opened["image"], towers.recipe.config.image_chunk
+
+    def embed(self, images: Tensor, tokens: Tensor) -> Tensor:
+        """With the same tokens [depth, slots, width] for all."""
+        parts = images.split(self._chunk)
+        return torch.cat([self._learner.embed({"image": part}, tokens.expand(len(part), -1, -1, -1)) for part in parts])
+
+    def backward(
+        self, images: Tensor, tokens: Tensor, cotangents: Callable[[Tensor, slice], Tensor], axis: Tensor | None = None
+    ) -> Tensor:
+        """Gradients [losses, images, depth, slots, width] for tokens [images, depth, slots, width].
+
+        `cotangents` turns a chunk's embeddings into each loss's gradient for them.
+        Where all of those lie along one unit `axis`, a single pass back serves every loss.
+        """
+        gradients = []
+        for part in chunks(len(images), self._chunk):
+            embeddings = self._learner.embed({"image": images[part]}, tokens[part]).requires_grad_()
+            wanted = cotangents(embeddings, part)
+            if axis is None:
+                gradients.append(self._learner.token_gradients(wanted))
+            else:
+                along = self._learner.token_gradients(axis.expand_as(wanted[:1]))
+                gradients.append((wanted @ axis)[..., None, None, None] * along)
+        return torch.cat(gradients, dim=1)
