@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 import pytest
 
 from edge_fsdil import Classifier, EdgeFsdilError
+from edge_fsdil.core.child import Child
 from edge_fsdil.core.paths import engines_path
-from edge_fsdil.core.process import Child
 from edge_fsdil.engines import hardware, selection
 from edge_fsdil.engines.hardware import detected_name, load_device_config, shipped_names
 from edge_fsdil.engines.interface import Choice, Recipe

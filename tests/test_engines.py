@@ -17,8 +17,8 @@ from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.selection import select
 from edge_fsdil.engines.table import ENGINES, EngineSettings
-from edge_fsdil.model.backbone import has_weights, weights_path
 from edge_fsdil.model.loading import load_weights, obtain_backbone
+from edge_fsdil.model.weights import has_weights, weights_path
 
 
 def recipe_for(name, size=None, precision="fp32", device="cpu"):
@@ -87,7 +87,7 @@ def test_a_signal_after_engines_have_come_and_gone_is_no_crash(tiny_dino):
 import gc, signal, sys
 from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.engines.selection import select
-from edge_fsdil.model.backbone import find_backbone
+from edge_fsdil.model.weights import find_backbone
 engines = [select(find_backbone(sys.argv[1]), "inference", EngineSettings("openvino", "auto", "cpu")) for _ in range(2)]
 while engines:
     del engines[0]

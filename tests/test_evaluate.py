@@ -17,7 +17,7 @@ from PIL import Image
 
 from edge_fsdil import Comparison, EdgeFsdilError
 from edge_fsdil.core.release import release
-from edge_fsdil.measure.evaluate import peers, reuse
+from edge_fsdil.measure.evaluate import evaluation, peers
 from edge_fsdil.measure.evaluate.api import evaluate
 from edge_fsdil.measure.evaluate.methods import METHOD_NAMES
 from edge_fsdil.measure.evaluate.presets import PRESETS, preset_protocol
@@ -163,7 +163,7 @@ def test_other_code_or_pictures_get_no_old_results(folders, tiny_dino, tmp_path,
 
     skip_plots(monkeypatch)
     assert saved() == saved() == (1, 1)
-    monkeypatch.setattr(reuse, "source_digest", lambda: "edited")
+    monkeypatch.setattr(evaluation, "source_digest", lambda: "edited")
     assert saved() == (2, 2)
     next((data / "test/red").iterdir()).touch()
     assert saved() == (2, 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from edge_fsdil import Classifier
-from edge_fsdil.classifier import classifier, step_down
+from edge_fsdil.classifier import classifier, lesson
 from edge_fsdil.engines import encoder as tower
 from pictures import CLASSES, picture, shots
 
@@ -36,7 +36,7 @@ def int8(monkeypatch):
         exact = open_tower(backbone, replace(config, precision="fp32"), *graph)
         return Rounding(exact) if config.precision == "int8" else exact
 
-    for module in (classifier, step_down):
+    for module in (classifier, lesson):
         monkeypatch.setattr(module, "shared_encoder", opened)
     return distortion
 

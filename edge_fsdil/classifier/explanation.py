@@ -10,7 +10,8 @@ from PIL import Image, ImageDraw
 from edge_fsdil.core.arrays import Array, squared_distances
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.encoder import Encoder
-from edge_fsdil.head.sums import around_patches, windows_of
+from edge_fsdil.head.novelty import around_patches
+from edge_fsdil.head.sums import windows_of
 from edge_fsdil.model.readout import GRID, cell_weights
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.version import Version

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-import msgspec
+import numpy as np
 
 from edge_fsdil.classifier.classifier import ClassifierStore, known_spelling
-from edge_fsdil.classifier.step_down import step_down_if_needed
+from edge_fsdil.core.arrays import Array, evenly
+from edge_fsdil.core.files import locked, write_atomically
 from edge_fsdil.core.names import clean_name
+from edge_fsdil.engines.encoder import Encoder, reference_encoder, shared_encoder
 from edge_fsdil.learning.edits import carried_corrections, child_of, with_classes
 from edge_fsdil.learning.guard import NOT_FINITE
 from edge_fsdil.learning.next_version import Learned, Learning, are_right, has_prompts_to_try, percent, scored
@@ -31,6 +33,9 @@ from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 from edge_fsdil.workbench.framing import Framing
 from edge_fsdil.workbench.shots import PicturesByClass, Shots
 from edge_fsdil.workbench.workbench import Progress
+
+_FIRST_COMPARED, _MOST_COMPARED = 3, 16  # shots; the rest only if FP32 makes a difference to the first
+_TIE = 0.1  # between two classes this close in probability, any rounding decides
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +196,7 @@ class LessonRun:
     def _again_in_fp32(self, draft: Version, progress: Progress) -> Learned | None:
         """None unless its shots show that the classifier must step down."""
         is_at_risk = self._is_wanted(draft) and self._is_reduced()
-        if not (is_at_risk and step_down_if_needed(self._store, draft, self._shots, progress)):
+        if not (is_at_risk and _step_down_if_needed(self._store, draft, self._shots, progress)):
             return None
         for shots in filter(None, (self._shots, self._held_out)):
             shots.seen.clear()
@@ -202,14 +207,13 @@ class LessonRun:
         bench, domain = self._store.bench(start, progress), known_spelling(start, lesson.domain)
         learning = Learning(start, domain, self._shots, self._settings, bench, held_out, self._threshold, self._names)
         learned = learning.by(method)
-        origin = learned.draft.origin
+        draft = learned.draft
         is_other_start = (lesson.afresh or start.cut != base.cut) and not base.head.linear.is_empty
         if held_out and is_other_start and held_out.can_be_cut_again:  # "before" is what its owner had
-            before = percent(are_right(scored(base, held_out, bench, self._threshold)))
-            origin = msgspec.structs.replace(origin, before=before)
+            draft = draft.noting(before=percent(are_right(scored(base, held_out, bench, self._threshold))))
         if lesson.afresh or lesson.new_class is not None:
-            origin = msgspec.structs.replace(origin, action="start afresh" if lesson.afresh else "add class")
-        return learned._replace(draft=replace(learned.draft, origin=origin))
+            draft = draft.noting(action="start afresh" if lesson.afresh else "add class")
+        return learned._replace(draft=draft)
 
     def _conclude(self, learned: Learned) -> Version | None:
         """Store the lesson's first version, even if it is refused. Returns it if it is active."""
@@ -323,3 +327,38 @@ def _edits_since(home: Home, base: Version) -> list[Version] | None:
 
 def _same_classes(one: Version, other: Version) -> bool:
     return one.class_ids.tolist() == other.class_ids.tolist()
+
+
+def _step_down_if_needed(store: ClassifierStore, draft: Version, shots: Shots, progress: Progress) -> bool:
+    """An engine that passed its own check may label these shots otherwise than FP32. If so, FP32 runs from now on."""
+    reduced, exact = store.encoder(draft), reference_encoder(draft.backbone, store.engine.device_config)
+    compared = evenly(len(shots), _MOST_COMPARED)
+    for some in (compared[evenly(len(compared), _FIRST_COMPARED)], compared):
+        progress("Comparing with FP32", 0, len(some))
+        found, expected = (_probabilities(draft, encoder, shots.batch(some)) for encoder in (reduced, exact))
+        progress("Comparing with FP32", len(some), len(some))
+        if np.allclose(found, expected, atol=_TIE / 2):
+            return False
+    differences = int((np.maximum(_lead(found, expected), _lead(expected, found)) >= _TIE).sum())
+    if not differences:
+        return False
+    reason = (
+        f"{reduced.runtime.engine} {reduced.runtime.precision} labelled {differences} of {len(compared)} shots of "
+        f"{draft.origin.domain!r} differently from FP32."
+    )
+    log.warning("%s This classifier runs in FP32 from now on, until you delete %s.", reason, store.home.step_down_path)
+    _built_before_anyone_is_sent_to_it = shared_encoder(draft.backbone, store.engine.in_fp32(), draft.graph)
+    with locked(store.home.path):
+        write_atomically(store.home.step_down_path, f"{reason}\n".encode())
+    return True
+
+
+def _probabilities(version: Version, encoder: Encoder, images: Array) -> Array:
+    """[images, classes]"""
+    judged, _ = encoder.answer(version.graph, version.prompts, version.head, images, [1.0] * len(images))
+    return judged.probabilities
+
+
+def _lead(one: Array, other: Array) -> Array:
+    """For each shot, how far the first puts its own answer ahead of the other's."""
+    return one.max(axis=1) - one[np.arange(len(one)), other.argmax(axis=1)]

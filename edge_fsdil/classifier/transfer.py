@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from edge_fsdil.core.arrays import Arrays
@@ -17,10 +16,10 @@ from edge_fsdil.core.names import clean_class_names, distinct_names, name_key, q
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, backbones_path
 from edge_fsdil.head.sums import FEWEST_SHARED, shareable
 from edge_fsdil.learning.merging import merged
-from edge_fsdil.model.backbone import store_backbone, weights_hash, weights_path
+from edge_fsdil.model.weights import store_backbone, weights_hash, weights_path
 from edge_fsdil.versions import file as version_file
 from edge_fsdil.versions.store import POINTER_FILE, STEP_DOWN_FILE, VERSIONS_FOLDER, Home
-from edge_fsdil.versions.version import Origin, Version
+from edge_fsdil.versions.version import Origin, Version, now
 
 _RESERVED_NAMES = (POINTER_FILE, STEP_DOWN_FILE, CONFIG_FILE, SITE_FILE)
 
@@ -77,11 +76,7 @@ def load_version(home: Home, path: Path, action: str = "load", sender: str | Non
     if current is not None:
         _require_same_job(current, version)
     _bring_backbone(version, path, may_download=current is None)
-
-    origin = msgspec.structs.replace(
-        version.origin, action=action, objections=(), created=Origin(action).created, sender=sender
-    )
-    draft = replace(version, origin=origin, parent=None)
+    draft = replace(version, parent=None).noting(action=action, sender=sender, objections=(), created=now())
     if not home.exists():
         return home.start(draft)
     with home.changing():
@@ -117,8 +112,7 @@ def merge_versions(
         own = home.active()
         if draft := draft_for(own):
             draft = check(own, draft) if check else draft
-            found = msgspec.structs.replace(draft.origin, action=action, sender=sender)
-            stored = home.store(replace(draft, origin=found))
+            stored, found = home.store(draft.noting(action=action, sender=sender)), draft.origin
             if not found.objections:
                 home.point_at(stored)
         else:

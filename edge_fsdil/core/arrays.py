@@ -1,7 +1,7 @@
 """Array types and the few operations that every layer needs."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
+Spans = Sequence[slice]  # where each block lies in a picture's features; the last is the embedding
 
 # What a frame goes through after the tower is written once, for any `xp` that has NumPy's asarray, concatenate, sum,
 # amax, amin, minimum, clip, where, exp, log, sqrt and sort: NumPy itself, PyTorch's, or a graph that is being written.

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from edge_fsdil.core.arrays import Array, Arrays, chunks, normalize
+from edge_fsdil.core.arrays import Array, Arrays, Spans, chunks, normalize
+from edge_fsdil.core.child import Send
 from edge_fsdil.core.errors import as_ours
-from edge_fsdil.core.process import Send
 from edge_fsdil.engines.gradients import GradientPass
 from edge_fsdil.engines.interface import ANSWERS, FEATURES, PATCHES, Reader, Recipe, Verdict
 from edge_fsdil.engines.pytorch import TorchGradientPass, TorchReader
@@ -19,7 +19,7 @@ from edge_fsdil.engines.table import build_files, open_engines
 from edge_fsdil.head.corrections import Point
 from edge_fsdil.head.head import Head, judged
 from edge_fsdil.head.novelty import gauges_of
-from edge_fsdil.head.sums import Encoded, Lessons, Spans
+from edge_fsdil.head.sums import Encoded, Lessons
 from edge_fsdil.head.trial import tried
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import Linear, voted

@@ -12,7 +12,7 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.hardware import DeviceConfig
 from edge_fsdil.head.head import judged
 from edge_fsdil.model.backbone import Backbone
-from edge_fsdil.model.readout import HALF, PROMPTED, WHOLE, Blocks, read_out, spans_of
+from edge_fsdil.model.readout import HALF, PROMPTED, WHOLE, Blocks, ReadOut, spans_of
 
 ANSWERS, FEATURES, PATCHES = "answers", "features", "patches"  # a frame takes only the first from the device
 
@@ -89,15 +89,8 @@ class Reader(ABC):
         """Any other input is as it was. No later run changes the results."""
 
 
-def outputs_of(
-    xp: Operations,
-    backbone: Backbone,
-    blocks: Blocks,
-    given: Mapping[str, Tensor],
-    tapped: list[Tensor],
-    embedding: Tensor,
-) -> dict[str, Tensor]:
+def outputs_of(xp: Operations, blocks: Blocks, given: Mapping[str, Tensor], read: ReadOut) -> dict[str, Tensor]:
     """The end of a graph that classifies. A picture's `answers` are what the head made of it, and its signature."""
-    features, patches, signatures = read_out(xp, backbone, blocks, tapped, embedding)
+    features, patches, signatures = read
     answers = xp.concatenate([judged(xp, given, features, patches, spans_of(blocks)), signatures], axis=1)
     return {ANSWERS: answers, FEATURES: features, PATCHES: patches}

@@ -6,8 +6,8 @@ import re
 import sys
 from types import ModuleType
 
+from edge_fsdil.core.child import Child, CrashedError, Send
 from edge_fsdil.core.errors import EdgeFsdilError, summarize, uninterrupted
-from edge_fsdil.core.process import Child, CrashedError, Send
 from edge_fsdil.engines import hardware
 
 CUDA_RUNTIME = "cuda.bindings.runtime"

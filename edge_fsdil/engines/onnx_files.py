@@ -7,7 +7,7 @@ from edge_fsdil.engines.interface import ANSWERS, FEATURES, PATCHES, Recipe, out
 from edge_fsdil.head.head import INPUTS, fixed_sizes
 from edge_fsdil.model.calibration import in_8_bits
 from edge_fsdil.model.graph import Dims, Graph, WeightFile
-from edge_fsdil.model.readout import CLASSIFYING, Blocks, blocks_of, patch_channels, spans_of, tower_of
+from edge_fsdil.model.readout import CLASSIFYING, Blocks, blocks_of, patch_channels, read_out, spans_of, tower_of
 from edge_fsdil.model.tower import Weights, tower_weights
 from edge_fsdil.model.tower_graphs import ForwardGraph, GradientGraph
 
@@ -49,5 +49,6 @@ def _write_head(forward: ForwardGraph, blocks: Blocks) -> None:
         FEATURES: ("batch", sizes["features"]),
         PATCHES: ("batch", backbone.image_tokens - 1, sizes["channels"]),
     }
-    for key, value in outputs_of(graph, backbone, blocks, given, forward.tapped, forward.embedding).items():
+    read = read_out(graph, backbone, blocks, forward.tapped, forward.embedding)
+    for key, value in outputs_of(graph, blocks, given, read).items():
         graph.output(key, value, dims[key])

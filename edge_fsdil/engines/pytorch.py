@@ -17,7 +17,7 @@ from edge_fsdil.engines.gradients import GradientPass, pulled_back
 from edge_fsdil.engines.interface import Reader, Recipe, outputs_of
 from edge_fsdil.model.backbone import Backbone
 from edge_fsdil.model.loading import load_weights
-from edge_fsdil.model.readout import PROMPTED, blocks_of, tap_depths, tower_of
+from edge_fsdil.model.readout import PROMPTED, blocks_of, read_out, tap_depths, tower_of
 from edge_fsdil.model.tower import DTYPES, Inputs, Tower, make_tower
 
 _KEPT_READINGS, _KEPT_LEARNINGS = 32, 4  # CUDA graphs; one for learning holds all of its activations
@@ -80,7 +80,7 @@ class TorchReader(Reader):
             inputs = inputs | {"prompts": none, "gates": none[..., 0]}
         blocks = blocks_of(self._backbone.architecture, self._graph)
         tapped, embedding = tower.tapped(inputs, blocks[-1].depth, tap_depths(tower.shape.layers), has_slots)
-        return outputs_of(self._xp, self._backbone, blocks, inputs, tapped, embedding)
+        return outputs_of(self._xp, blocks, inputs, read_out(self._xp, self._backbone, blocks, tapped, embedding))
 
 
 class TorchGradientPass(GradientPass):

@@ -18,14 +18,15 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from edge_fsdil.core.child import Child, CrashedError, OutOfMemoryError
 from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.core.files import locked, writing
 from edge_fsdil.core.paths import engines_path
-from edge_fsdil.core.process import Child, CrashedError, OutOfMemoryError
 from edge_fsdil.engines import hardware
 from edge_fsdil.engines.interface import REFERENCE, Purpose, Recipe, Verdict
 from edge_fsdil.engines.table import EngineSettings, candidates, library_release, open_engines, require_library
-from edge_fsdil.model.backbone import Backbone, weights_path
+from edge_fsdil.model.backbone import Backbone
+from edge_fsdil.model.weights import weights_path
 
 Engine = TypeVar("Engine")  # a GradientPass for learning, and otherwise a Reader
 
@@ -33,7 +34,6 @@ _VERDICT_FILE = "verdict.json"
 GRAPH_REVISION = 10  # raise it when the graphs or the parity check change
 _RETRY_SECONDS = 24 * 3600
 _MOST_BYTES = 4 << 30
-
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor, folding
+from edge_fsdil.core.arrays import Array, Arrays, Operations, Spans, Tensor, folding
 from edge_fsdil.head.novelty import FAR
-from edge_fsdil.head.sums import Spans
 
 SKETCH_WIDTH = 31  # for each block; a prime, so that the cells of a grid do not fall on each other
 _SAME_PICTURE = 0.12  # of a correction's reach; a sensor's noise commonly makes half as much

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
+from edge_fsdil.core.arrays import Array, Arrays, Operations, Spans, Tensor
 from edge_fsdil.head.corrections import SKETCH_WIDTH, Points, correction_inputs, nearest_correction, sketch_of
 from edge_fsdil.head.novelty import FAR, Gauge, gauge_inputs, novelties, scores
-from edge_fsdil.head.sums import Spans, windows_of
+from edge_fsdil.head.sums import windows_of
 from edge_fsdil.head.vote import Linear
 
 UNLIKE, TOO_CLOSE, NOT_TAUGHT = "unlike anything taught", "too close to call", "nothing taught yet"

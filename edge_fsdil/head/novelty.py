@@ -11,19 +11,8 @@ from functools import cache
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, Arrays, Operations, Tensor
-from edge_fsdil.head.sums import (
-    Lessons,
-    Spans,
-    around_patches,
-    by_domain,
-    means_of,
-    pooled,
-    pooled_patches,
-    shares_of,
-    taught_ids,
-    windows_of,
-)
+from edge_fsdil.core.arrays import Array, Arrays, Operations, Spans, Tensor
+from edge_fsdil.head.sums import Lessons, by_domain, means_of, pooled, pooled_patches, shares_of, taught_ids, windows_of
 from edge_fsdil.head.tuning import Tuning
 
 FAR = 1e4  # further than any two pictures are apart, and within FP16
@@ -106,6 +95,14 @@ def scores(xp: Operations, given: Mapping[str, Tensor], features: Tensor, window
 def novelties(xp: Operations, given: Mapping[str, Tensor], scores: Tensor, limits: Tensor) -> Tensor:
     """A half for a usual score, and 1 at the limit."""
     return xp.exp(xp.clip((scores - limits) / (limits - given["usuals"]) * math.log(2), -FAR, math.log(FAR)))
+
+
+def around_patches(values: Array, side: int) -> Array:
+    """[windows] → [side, side]: for each patch, the mean of the windows that hold it."""
+    if side == 1:
+        return values.reshape(1, 1)
+    grid = np.pad(values.reshape(side - 1, side - 1), 1, "edge")
+    return windows_of(grid.reshape(1, -1, 1)).reshape(side, side)
 
 
 @cache

@@ -10,14 +10,13 @@ from functools import partial
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, Tensor, evenly, normalize
+from edge_fsdil.core.arrays import Array, Spans, Tensor, evenly, normalize
 from edge_fsdil.core.names import name_key
 from edge_fsdil.head.tuning import Tuning
 
 FEWEST_SHARED = 3  # pictures behind a mean that leaves the device
 _MOST_ROWS = 512  # of features, from which a lesson's axes and its patches' moments are taken
 
-Spans = Sequence[slice]  # where each block lies in the features; the last is the embedding
 Outline = tuple[float, ...]  # a region's numbers, which the head only keeps
 
 _nothing = partial(np.zeros, 0, np.float32)
@@ -232,14 +231,6 @@ def windows_of(patches: Tensor) -> Tensor:
     grid = patches.reshape(-1, side, side, channels)
     grid = grid[:, 1:] + grid[:, :-1]
     return ((grid[:, :, 1:] + grid[:, :, :-1]) / 4).reshape(-1, (side - 1) ** 2, channels)
-
-
-def around_patches(values: Array, side: int) -> Array:
-    """[windows] → [side, side]: for each patch, the mean of the windows that hold it."""
-    if side == 1:
-        return values.reshape(1, 1)
-    grid = np.pad(values.reshape(side - 1, side - 1), 1, "edge")
-    return windows_of(grid.reshape(1, -1, 1)).reshape(side, side)
 
 
 def mean_and_covariance(windows: Array) -> tuple[Array, Array]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, log_softmax, softmax
+from edge_fsdil.core.arrays import Array, Spans, log_softmax, softmax
 from edge_fsdil.core.names import name_key
 from edge_fsdil.head.novelty import Gauge, gauge_inputs, scores
-from edge_fsdil.head.sums import Encoded, Lessons, Spans, Sums, by_domain, taught_ids
+from edge_fsdil.head.sums import Encoded, Lessons, Sums, by_domain, taught_ids
 from edge_fsdil.head.tuning import Tuning
 from edge_fsdil.head.vote import OWN_LEAD, SCALES, Linear, discriminants, weights_of
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array, softmax
-from edge_fsdil.head.sums import Lessons, Spans, by_domain, per_block, pooled, shares_of, taught_ids, widths_of
+from edge_fsdil.core.arrays import Array, Spans, softmax
+from edge_fsdil.head.sums import Lessons, by_domain, per_block, pooled, shares_of, taught_ids, widths_of
 from edge_fsdil.head.tuning import Tuning
 
 SCALES = np.array([0.5, 1, 2, 4, 8], np.float32)  # at which each voter is tried

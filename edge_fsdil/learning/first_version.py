@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from edge_fsdil.core.names import clean_class_names
-from edge_fsdil.engines.pytorch import TorchReader
 from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
 from edge_fsdil.head.vote import Linear
 from edge_fsdil.learning.edits import class_entries
@@ -13,7 +12,7 @@ from edge_fsdil.model.calibration import neutral_text_tokens
 from edge_fsdil.model.inputs import Prompts, pack_texts, prompt_inputs, text_chunks
 from edge_fsdil.model.loading import load_weights, obtain_backbone
 from edge_fsdil.model.readout import standard_blocks
-from edge_fsdil.model.tower import make_tower
+from edge_fsdil.model.tower import make_tower, tensors
 from edge_fsdil.versions.version import Origin, Version
 
 _CHUNK_TOKENS = 512
@@ -30,8 +29,8 @@ def first_version(names: Iterable[str], backbone_name: str, image_size: int | No
         state["context"] = weights["text.vocabulary"][list(text.prefix_tokens[1:])].numpy()
         tower, prompts = make_tower(backbone, weights, "text"), prompt_inputs(state["context"][None], text.layers, 1)
         state["neutral.text"] = neutral_text_tokens(text, tower, state["context"])
-        reader, parts = TorchReader(tower, backbone, "text"), text_chunks(tokens, _CHUNK_TOKENS)
-        rows = [reader.run(pack_texts(text, tokens[part]) | prompts, ["embedding"])[0] for part in parts]
+        parts = text_chunks(tokens, _CHUNK_TOKENS)
+        rows = [tower(tensors(pack_texts(text, tokens[part]) | prompts)).numpy() for part in parts]
         head = Linear.of(backbone.architecture.logit_scale * np.concatenate(rows), np.arange(len(classes)))
     return Version(
         number=0,

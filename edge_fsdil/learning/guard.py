@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.arrays import Array, Spans
 from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.head.head import UNLIKE
-from edge_fsdil.head.sums import Lessons, Spans, Sums, by_domain, means_of, per_block, shares_of, taught_ids, widths_of
+from edge_fsdil.head.sums import Lessons, Sums, by_domain, means_of, per_block, shares_of, taught_ids, widths_of
 from edge_fsdil.versions.version import Origin, Version
 from edge_fsdil.workbench.shots import Shots
 

@@ -60,8 +60,7 @@ def checked_merge(own: Version, draft: Version, pictures: Shots, bench: Workbenc
     """With the accuracy before and after, and an objection if it falls by more than chance."""
     before, after = (are_right(scored(each, pictures, bench, threshold)) for each in (own, draft))
     objections = (*draft.origin.objections, *check_held_out(draft, pictures, before, after))
-    found = msgspec.structs.replace(draft.origin, before=percent(before), after=percent(after), objections=objections)
-    return replace(draft, origin=found)
+    return draft.noting(before=percent(before), after=percent(after), objections=objections)
 
 
 def _cells(lessons: Lessons) -> set[tuple[int, int]]:

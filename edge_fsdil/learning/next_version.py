@@ -21,7 +21,7 @@ from edge_fsdil.learning.report import Score, ScoredPicture
 from edge_fsdil.pictures.region import Region
 from edge_fsdil.prompts.methods import METHODS, Settings, Task, Train
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Origin, Version
-from edge_fsdil.workbench.answering import Demands
+from edge_fsdil.workbench.answering import Demands, prediction_of
 from edge_fsdil.workbench.shots import VIEWS, Shots
 from edge_fsdil.workbench.workbench import Workbench
 
@@ -75,8 +75,8 @@ class Learning:
             plain = self._checked(version, trial)
             return self._with_better_prompts(train, plain, trial) if train else plain
         except _NotFiniteError:  # the draft keeps the parent's model, so that even --force cannot make it do harm
-            origin = msgspec.structs.replace(self.origin, objections=(guard.NOT_FINITE,))
-            return Learned(following(parent, parent, origin), self.bench.choice or self.bench.encoder.runtime)
+            draft = following(parent, parent, self.origin).noting(objections=(guard.NOT_FINITE,))
+            return Learned(draft, self.bench.choice or self.bench.encoder.runtime)
 
     def _read(self) -> None:
         """Every picture, before training starts."""
@@ -170,7 +170,7 @@ class Learning:
         cautions = (*guard.cautions_about(parent, version, self.domain), *failing, *unlike)
         choice = self.bench.choice if version.method != SUMS_ONLY else None
         found |= {"engine": choice and str(choice), "objections": tuple(objections), "cautions": cautions}
-        draft = following(parent, version, msgspec.structs.replace(self.origin, **found))
+        draft = following(parent, version, self.origin).noting(**found)
         ran_on = choice or self.bench.encoder.runtime
         return Learned(draft, ran_on, answers, suspects, checked, *guard.fit_of(shares, trial.labels))
 
@@ -188,7 +188,8 @@ class Learning:
         name_of = self.names.__getitem__ if self.names else self.lesson.describe
         moments, answers, suspects = self.lesson.moments, [], []
         for first, label, row in zip(firsts, labels, probabilities, strict=True):
-            answers.append(answer := ScoredPicture.of(name_of(first), label, row, version.class_names))
+            by_class = dict(zip(version.class_names, row.tolist(), strict=True))
+            answers.append(answer := ScoredPicture.of(name_of(first), self.lesson.label_of(first), by_class))
             can_tell = mistakes <= guard.FEW_MISTAKES or (labels == label).sum() >= _FEWEST_MOMENTS
             if can_tell and not failing and (odds := row.max() / max(row[label], 1e-9)) > _SUSPECT_ODDS:
                 shots = np.flatnonzero(moments == first).tolist()
@@ -250,11 +251,14 @@ def _drifted(version: Version, before: Encoded, after: Encoded) -> Version:
 
 
 def scored(version: Version, pictures: Shots, bench: Workbench, threshold: float) -> Rows:
-    rows = []
-    for at, found in enumerate(bench.predictions(version, pictures, Demands(threshold))):
-        shares = np.array([*found.probabilities.values()])
-        row = ScoredPicture.of(pictures.describe(at), pictures.labels[at], shares, version.class_names)
-        rows.append(replace(row, answer=found.label, reason=found.reason))
+    """Any number of them, answered as a view with that `unknown_threshold` would."""
+    pictures, rows = pictures.cut_as(version.cut), Rows()
+    for encoded in bench.in_turn(version, pictures, "Checking"):
+        judged = version.head.judge(encoded.features[:, 0], encoded.patches[:, 0], threshold)
+        for index, at in enumerate(range(len(rows), len(rows) + len(encoded))):
+            found = prediction_of(version, judged, index, pictures.doubts.get(pictures.places[at]), Demands(threshold))
+            row = ScoredPicture.of(pictures.describe(at), pictures.label_of(at), found.probabilities)
+            rows.append(replace(row, answer=found.label, reason=found.reason))
     return rows
 
 

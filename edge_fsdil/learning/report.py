@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.head.head import UNLIKE
@@ -38,11 +37,11 @@ class ScoredPicture:
     reason: str | None = None  # why it is unknown
 
     @classmethod
-    def of(cls, name: str, label: int, shares: Array, classes: list[str]) -> "ScoredPicture":
-        """By its best guess. `label` is an index, and its probability is kept however low it is."""
-        likeliest = np.argsort(-shares)[:_MOST_PROBABILITIES]
-        kept = {classes[each]: round(float(shares[each]), 4) for each in sorted({label, *likeliest})}
-        return cls(name, classes[label], classes[likeliest[0]], kept)
+    def of(cls, name: str, label: str, probabilities: Mapping[str, float]) -> "ScoredPicture":
+        """By its best guess. The label's probability is kept however low it is."""
+        likeliest = heapq.nlargest(_MOST_PROBABILITIES, probabilities, key=probabilities.__getitem__)
+        kept = {each: round(share, 4) for each, share in probabilities.items() if each == label or each in likeliest}
+        return cls(name, label, likeliest[0], kept)
 
 
 @dataclass(frozen=True)

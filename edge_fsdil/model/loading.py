@@ -16,18 +16,9 @@ from edge_fsdil.core.files import locked
 from edge_fsdil.core.limits import MAX_IMAGE_SIZE
 from edge_fsdil.core.paths import downloads_path, expanded
 from edge_fsdil.core.process import PROXY_VARIABLES
-from edge_fsdil.model.backbone import (
-    DEFAULT_BACKBONE,
-    DEFAULT_SIZE,
-    SMALL_BACKBONE,
-    Architecture,
-    Backbone,
-    find_backbone,
-    has_weights,
-    store_backbone,
-    weights_path,
-)
+from edge_fsdil.model.backbone import DEFAULT_BACKBONE, DEFAULT_SIZE, SMALL_BACKBONE, Architecture, Backbone
 from edge_fsdil.model.tower import Weights
+from edge_fsdil.model.weights import find_backbone, has_weights, store_backbone, weights_path
 
 _LOCAL = "local-dir:"
 _LOAD_THEM = "A file made by `edge-fsdil save --with-backbone` on another device brings the weights: `load` it."

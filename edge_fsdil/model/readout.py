@@ -1,7 +1,6 @@
 """What is read from an image tower: its embedding, which says what is there, and its patches, which say where."""
 
 import math
-from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Literal
@@ -9,7 +8,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from edge_fsdil.core.arrays import Array, Operations, Tensor, folding
+from edge_fsdil.core.arrays import Array, Operations, Spans, Tensor, folding
 from edge_fsdil.model.backbone import Architecture, Backbone
 
 GRID = 3
@@ -63,6 +62,9 @@ class Block(Struct, frozen=True):
 
 
 Blocks = tuple[Block, ...]
+# The features, the first tap's patches with their channels in groups, and the signatures: short unit vectors that are
+# alike for pictures that look alike.
+ReadOut = tuple[Tensor, Tensor, Tensor]
 
 
 def standard_blocks(architecture: Architecture) -> Blocks:
@@ -79,14 +81,8 @@ def blocks_of(architecture: Architecture, graph: str) -> Blocks:
     return tuple(block for block in standard_blocks(architecture) if graph != HALF or block.tap == 0)
 
 
-def read_out(
-    xp: Operations, backbone: Backbone, blocks: Blocks, tapped: Sequence[Tensor], embedding: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """From each tap's patches [images, patches, width], after the tower's final norm.
-
-    It gives the features, the first tap's patches with their channels in groups, and the signatures: short unit vectors
-    that are alike for pictures that look alike.
-    """
+def read_out(xp: Operations, backbone: Backbone, blocks: Blocks, tapped: list[Tensor], embedding: Tensor) -> ReadOut:
+    """From each tap's patches [images, patches, width], after the tower's final norm."""
     width, count = backbone.architecture.image.width, backbone.image_tokens - 1
     channels, cells = patch_channels(width), xp.asarray(cell_weights(math.isqrt(count)))
     groups, parts = xp.asarray(folding(width, channels)), []
@@ -107,7 +103,6 @@ def _unit(xp: Operations, rows: Tensor) -> Tensor:
     return rows / xp.sqrt(xp.sum(rows * rows, axis=1, keepdims=True) + 1e-24)
 
 
-def spans_of(blocks: Blocks) -> list[slice]:
-    """Where each block lies in the features."""
+def spans_of(blocks: Blocks) -> Spans:
     ends = accumulate(block.width for block in blocks)
     return [slice(end - block.width, end) for block, end in zip(blocks, ends, strict=True)]

@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
-from edge_fsdil.core.arrays import Array, Arrays
+from edge_fsdil.core.arrays import Array, Arrays, Spans
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import distinct_names, name_key, quoted
 from edge_fsdil.head.corrections import Points
 from edge_fsdil.head.head import Head
 from edge_fsdil.head.novelty import gauges_of
-from edge_fsdil.head.sums import Lessons, Outline, Spans, taught_ids
+from edge_fsdil.head.sums import Lessons, Outline, taught_ids
 from edge_fsdil.head.tuning import FOR_ONE_CLASS, Tuning
 from edge_fsdil.head.vote import Linear, are_plain, voted
 from edge_fsdil.model.backbone import Backbone
@@ -60,7 +60,7 @@ def _overlap(one: Outline, other: Outline) -> bool:
     return min(wide) < sum(xs) / len(xs) < max(wide) and min(high) < sum(ys) / len(ys) < max(high)
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
@@ -68,7 +68,7 @@ class Origin(Struct, frozen=True):
     """How a version came to be."""
 
     action: str
-    created: str = field(default_factory=_now)  # for people only: the clock orders nothing
+    created: str = field(default_factory=now)  # for people only: the clock orders nothing
     domain: str | None = None
     method: str | None = None
     settings: dict[str, Any] = {}
@@ -184,6 +184,10 @@ class Version:
     @property
     def spans(self) -> Spans:
         return spans_of(self.blocks)
+
+    def noting(self, **found: Any) -> "Version":
+        """With these fields of its origin."""
+        return replace(self, origin=structs.replace(self.origin, **found))
 
     def with_lessons(self, lessons: Lessons) -> "Version":
         return self if lessons == self.lessons else replace(self, lessons=lessons, former_head=None)

@@ -192,9 +192,12 @@ class Shots:
     def batch(self, indices: Sequence[int] | Array) -> Array:
         return np.stack([self.pixels(int(index)) for index in indices])
 
+    def label_of(self, index: int) -> str:
+        return self._class_names[self.labels[index]]
+
     def describe(self, index: int) -> str:
         """A shot, in words that let its owner find it."""
         picture, label = self.pictures[index], self.labels[index]
         if isinstance(picture, str | os.PathLike | Enclosed):
             return str(picture)
-        return f"shot {index - np.searchsorted(self.labels, label) + 1} of {self._class_names[label]!r}"
+        return f"shot {index - np.searchsorted(self.labels, label) + 1} of {self.label_of(index)!r}"

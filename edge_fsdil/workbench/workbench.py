@@ -14,7 +14,6 @@ from edge_fsdil.head.trial import STRANGERS
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.pictures.drawn import stranger_picture
 from edge_fsdil.versions.version import Version
-from edge_fsdil.workbench.answering import Demands, Prediction, prediction_of
 from edge_fsdil.workbench.shots import Shots, view_of
 
 _MOST_KEPT_BYTES = 1 << 28  # of what the tower made of a lesson's pictures
@@ -50,14 +49,6 @@ class Workbench:
     def in_turn(self, version: Version, shots: Shots, stage: str) -> Iterator[Encoded]:
         """Of any number of pictures, some at a time."""
         return (self.encode(version, shots, stage, part=part) for part in chunks(len(shots), _AT_ONCE))
-
-    def predictions(self, version: Version, pictures: Shots, demands: Demands) -> Iterator[Prediction]:
-        pictures = pictures.cut_as(version.cut)
-        places = iter(pictures.places.tolist())
-        for encoded in self.in_turn(version, pictures, "Checking"):
-            judged = version.head.judge(encoded.features[:, 0], encoded.patches[:, 0], demands.unknown_threshold)
-            for index in range(len(encoded)):
-                yield prediction_of(version, judged, index, pictures.doubts.get(next(places)), demands)
 
     def strangers(self, version: Version, beside: Shots) -> Encoded:
         """Drawn pictures of nothing that anyone would teach."""

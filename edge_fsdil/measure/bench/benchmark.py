@@ -22,8 +22,8 @@ import tomlkit
 
 from edge_fsdil.api import Classifier
 from edge_fsdil.core.arrays import Array
+from edge_fsdil.core.child import Child
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.core.process import Child
 from edge_fsdil.engines import hardware
 from edge_fsdil.engines.hardware import DeviceConfig
 from edge_fsdil.engines.interface import Choice, Purpose, Recipe

@@ -13,7 +13,7 @@ import numpy as np
 
 from edge_fsdil.api import Classifier
 from edge_fsdil.core.arrays import Array
-from edge_fsdil.core.process import Send
+from edge_fsdil.core.child import Send
 from edge_fsdil.engines import hardware
 from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.measure.telemetry import PowerMeter

@@ -22,8 +22,8 @@ from edge_fsdil.measure import telemetry
 from edge_fsdil.measure.bench.benchmark import home_backbone
 from edge_fsdil.measure.doctor.findings import Checks, Finding, Findings, examine, ok, problem, warning
 from edge_fsdil.measure.doctor.libraries import LIBRARY_CHECKS
-from edge_fsdil.model.backbone import has_weights
 from edge_fsdil.model.readout import PROMPTED
+from edge_fsdil.model.weights import has_weights
 from edge_fsdil.site.config import Setup
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.versions.file import DamagedError

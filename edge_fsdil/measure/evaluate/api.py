@@ -19,11 +19,10 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.core.paths import StrPath
 from edge_fsdil.core.release import release
-from edge_fsdil.measure.evaluate.evaluation import Evaluation, Run
+from edge_fsdil.measure.evaluate.evaluation import Evaluation, Run, source_digest
 from edge_fsdil.measure.evaluate.methods import Given, find_method
 from edge_fsdil.measure.evaluate.presets import preset_protocol
 from edge_fsdil.measure.evaluate.protocol import METRICS, OUTCOMES, Protocol, class_protocol, domain_protocol
-from edge_fsdil.measure.evaluate.reuse import source_digest
 from edge_fsdil.measure.plots import plot_evaluation
 from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.site.folder import SiteFolder

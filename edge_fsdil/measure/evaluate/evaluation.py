@@ -1,10 +1,14 @@
-"""Running a protocol, for one method with one number of shots and one seed at a time."""
+"""Running a protocol, for one method with one number of shots and one seed at a time.
 
+Work that runs have in common, or that an interrupted command finished, is done once. Its time is charged to each.
+"""
+
+import hashlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +17,9 @@ import numpy as np
 import torch
 
 from edge_fsdil.cameras.scene import Scene
-from edge_fsdil.core.arrays import chunks
-from edge_fsdil.engines.encoder import shared_encoder
+from edge_fsdil.core.arrays import Array, checksum, chunks
+from edge_fsdil.core.files import make_private_folder, write_atomically
+from edge_fsdil.engines.encoder import Encoder, shared_encoder
 from edge_fsdil.engines.interface import Choice
 from edge_fsdil.engines.selection import select
 from edge_fsdil.engines.table import EngineSettings
@@ -25,18 +30,21 @@ from edge_fsdil.learning.regions import with_found_region
 from edge_fsdil.measure.evaluate.comparison import Comparison, FrozenTowers
 from edge_fsdil.measure.evaluate.methods import COMPARISONS, TRAINERS, Ewc, FinetuneTasks, with_fisher
 from edge_fsdil.measure.evaluate.protocol import Mark, Matrix, Pictures, Protocol, Tests, outcomes, owners_part
-from edge_fsdil.measure.evaluate.reuse import ReusingBench, write_checkpoint
 from edge_fsdil.prompts.methods import Settings, Task, Trainer
-from edge_fsdil.prompts.pgo_ben import PgoBen
-from edge_fsdil.versions.file import DamagedError, read_note, read_version
+from edge_fsdil.prompts.pgo_ben import PgoBen, has_teacher
+from edge_fsdil.versions.file import DamagedError, encode_version, read_note, read_version
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
 from edge_fsdil.workbench.answering import Demands, prediction_of
 from edge_fsdil.workbench.framing import Framing
 from edge_fsdil.workbench.shots import Shots
-from edge_fsdil.workbench.workbench import Progress
+from edge_fsdil.workbench.workbench import Progress, Workbench
 
 _TESTED_AT_ONCE = 32
 _NO_NUMBERS = "Some answers were not numbers, and count as wrong."
+
+_MOST_BYTES = 1 << 30
+_HEAD_ONLY = ("shrinkage", "blend", "correct_drift")
+_TEACHER_ONLY = ("projection", "conflict_angle", "average", "beta", "ema_decay", "penalty")
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +68,7 @@ class Evaluation:
     def __init__(self, protocol: Protocol, engine: EngineSettings, folder: Path, progress: Progress) -> None:
         self.protocol, self.fingerprint = protocol, protocol.fingerprint()
         self.first = first_version(protocol.new_classes(0), protocol.backbone, protocol.image_size)
-        self.bench = ReusingBench(shared_encoder(self.first.backbone, engine), progress, folder)
+        self.bench = _ReusingBench(shared_encoder(self.first.backbone, engine), progress, folder)
         runtime = self.bench.encoder.runtime
         self.choice = Choice(runtime.engine, runtime.precision, runtime.device)
 
@@ -79,7 +87,7 @@ class Evaluation:
             return run
         if kind:  # what it keeps cannot be saved, so only a whole run is
             run = self._run_comparison(name, kind, shots, settings)
-            write_checkpoint(path, version, run)
+            _write_checkpoint(path, version, run)
             return run
         aligns = name in (DEFAULT_METHOD, SUMS_ONLY) and not self.protocol.adds_classes
         framing = Framing(scene=Scene() if aligns else None)  # the papers' methods read pictures as they are
@@ -91,7 +99,7 @@ class Evaluation:
                 version = self._learn_stage(name, run, version, drawn, framing, settings)
                 run.seconds += self.bench.clock() - started
                 self._test(name, run, partial(self._marks_of_version, version, framing))
-                write_checkpoint(path, version, run)
+                _write_checkpoint(path, version, run)
         return run
 
     def _learn_stage(
@@ -182,3 +190,63 @@ class Evaluation:
             run.objections.append(_NO_NUMBERS)
         are_right = np.equal(found, list(map(self._with_every_class.class_index, names))).tolist()
         return list(map(Mark, are_right, method.are_sure(pictures)))
+
+
+@cache
+def source_digest() -> str:
+    """Of this package's code. What other code worked out is never taken for this one's result."""
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def _write_checkpoint(path: Path, version: Version, note: object) -> None:
+    write_atomically(path, encode_version(version, note=msgspec.json.encode(note).decode()))
+
+
+class _ReusingBench(Workbench):
+    def __init__(self, encoder: Encoder, progress: Progress, folder: Path) -> None:
+        super().__init__(encoder, progress)
+        make_private_folder(folder)
+        backbone, settings = encoder.backbone, encoder.settings
+        self._folder = folder
+        self._context = [source_digest(), backbone.sha256, settings.engine, settings.precision, str(encoder.runtime)]
+        self._outputs: dict[str, tuple[tuple[Array, Array], float]] = {}
+        self._bytes, self._saved_seconds = 0, 0.0
+
+    def clock(self) -> float:
+        """In seconds. It runs on by the time that reused work took at first."""
+        return time.perf_counter() + self._saved_seconds
+
+    def checkpoint(self, name: str, depends_on: object, tensors: Iterable[tuple[str, Array]] = ()) -> Path:
+        digest = checksum(msgspec.json.encode([self._context, depends_on]), tensors)
+        return self._folder / f"{name}-{digest[:32]}.safetensors"
+
+    def see(self, version: Version, images: Array) -> tuple[Array, Array]:
+        inputs = vars(version.prompts) | {"images": images}
+        key = checksum(b"", [(name, each) for name, each in inputs.items() if each is not None])
+        if key in self._outputs:
+            self._saved_seconds += self._outputs[key][1]
+            return self._outputs[key][0]
+        started = time.perf_counter()
+        outputs = super().see(version, images)
+        self._outputs[key] = outputs, time.perf_counter() - started
+        self._bytes += sum(each.nbytes for each in outputs)
+        while self._bytes > _MOST_BYTES:
+            self._bytes -= sum(each.nbytes for each in self._outputs.pop(next(iter(self._outputs)))[0])
+        return outputs
+
+    def train(self, kind: type[PgoBen], task: Task) -> Version:
+        """Without a teacher every kind does the same, provided that every class is present."""
+        parent, lesson = task.parent, task.lesson
+        is_plain = not has_teacher(task) and len(lesson.present) == len(parent.classes)
+        ignored = _HEAD_ONLY + (_TEACHER_ONLY if is_plain else ())
+        settings = {key: value for key, value in msgspec.structs.asdict(task.settings).items() if key not in ignored}
+        tensors = [*sorted(parent.state.items()), ("labels", lesson.labels), ("shots", np.round(task.embeddings, 4))]
+        path = self.checkpoint("training", [None if is_plain else kind.__name__, settings, parent.class_names], tensors)
+        try:
+            trained = read_version(path)
+            self._saved_seconds += read_note(path, float)
+        except DamagedError:  # also where there is none
+            started, trained = time.perf_counter(), kind(task).train()
+            _write_checkpoint(path, replace(trained, lessons=()), time.perf_counter() - started)
+        return trained
