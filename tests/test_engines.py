@@ -13,6 +13,7 @@ from onnx import numpy_helper
 
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.engines import hardware, onnx_runtime, selection
+from edge_fsdil.engines.hardware import load_device_config
 from edge_fsdil.engines.interface import Choice, Recipe
 from edge_fsdil.engines.onnx_files import write_graphs
 from edge_fsdil.engines.selection import select
@@ -23,7 +24,7 @@ from edge_fsdil.model.weights import has_weights, weights_path
 
 def recipe_for(name, size=None, precision="fp32", device="cpu"):
     choice = Choice("onnxruntime", precision, device)
-    return Recipe(obtain_backbone(name, size), choice, "inference", EngineSettings(device_config="cpu"))
+    return Recipe(obtain_backbone(name, size), choice, "inference", load_device_config("cpu"))
 
 
 def test_the_engines_used_longest_ago_make_room(tiny_dino, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 These are not the products. Neither is rounded to 8 bits here, as they are there.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -32,8 +33,6 @@ class Peer(Comparison):
     """It has a network of its own, which takes the pictures at another size."""
 
     least_confidence: float  # under which the product gives no state, by default
-    network: Callable[..., Network]
-    trained_head: Callable[[Tensor, Tensor, int], nn.Module]  # from features, labels and the number of classes
 
     def start(self) -> None:
         self._kept: dict[int, list[Tensor]] = {}
@@ -56,6 +55,14 @@ class Peer(Comparison):
     @torch.no_grad()
     def _features(self, picture: Any) -> Tensor:
         return _features_of_file(self.network(), picture) if isinstance(picture, Path) else self.network()(picture)
+
+    @staticmethod
+    @abstractmethod
+    def network() -> Network: ...
+
+    @staticmethod
+    @abstractmethod
+    def trained_head(features: Tensor, labels: Tensor, classes: int) -> nn.Module: ...
 
 
 @cache
