@@ -60,11 +60,6 @@ def has_weights(backbone: Backbone) -> bool:
     return False
 
 
-def read_weights(backbone: Backbone) -> Arrays | None:
-    """None if they are missing or damaged."""
-    return safetensors.numpy.load_file(weights_path(backbone.sha256)) if has_weights(backbone) else None
-
-
 def _state_of(path: Path) -> object:
     status = path.stat()
     return path, status.st_ino, status.st_size, status.st_ctime_ns
