@@ -2,18 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 from weakref import WeakSet
 
-import numpy as np
-
 from edge_fsdil.classifier import transfer
-from edge_fsdil.classifier.answering import Answer, Demands, Prediction, answers
-from edge_fsdil.classifier.classifier import ClassifierStore, Correction, CorrectionInfo, VersionInfo
+from edge_fsdil.classifier.answering import Answer, Prediction, answers
+from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation, explain
 from edge_fsdil.classifier.export import Exported, export_model
 from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
@@ -22,30 +20,28 @@ from edge_fsdil.core.names import clean_class_names, name_key, refuse_reserved
 from edge_fsdil.core.paths import StrPath
 from edge_fsdil.engines.encoder import Runtime
 from edge_fsdil.learning import edits
-from edge_fsdil.learning.edits import without_correction
 from edge_fsdil.learning.merging import checked_merge
-from edge_fsdil.learning.regions import tighter_region
-from edge_fsdil.learning.report import Flags, Score, advice_for
+from edge_fsdil.learning.report import Flags, Score
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.crops import Color, Crop, Picture
-from edge_fsdil.pictures.folders import read_examples
 from edge_fsdil.pictures.region import parse_area
-from edge_fsdil.site.config import Setup, View, choose_name
-from edge_fsdil.site.flags import flags_of
+from edge_fsdil.site.config import Sight, View, choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.scoring import score_pictures, score_table
-from edge_fsdil.site.status import ClassifierStatus, SiteStatus, Status, site_status, status_of
+from edge_fsdil.site.labelled import Labelled, examples_of, folder_of, is_several
+from edge_fsdil.site.scoring import flags_of, score_pictures, score_table
+from edge_fsdil.site.status import SiteStatus, Status, site_status, status_of
 from edge_fsdil.versions.store import Home
-from edge_fsdil.versions.version import Version, outline
+from edge_fsdil.versions.version import Version
 from edge_fsdil.watching.frame_loop import FrameLoop
 from edge_fsdil.watching.states import Reading, only_changes
 from edge_fsdil.workbench.framing import Framing
-from edge_fsdil.workbench.shots import PicturesByClass, Shots
+from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Progress, no_progress
 
 AreaLike = str | Sequence[float] | Sequence[Sequence[float]]  # x, y, width and height, or four corners
-Labelled = PicturesByClass | StrPath  # pictures by class name, or a folder or zip archive of them
 Folder = StrPath | SiteFolder | None
+OnFirst = Callable[[LearnResult], object] | None
+Finish = Callable[[LessonRun], LearnResult] | None  # takes a lesson's second phase elsewhere
 
 log = logging.getLogger(__name__)
 
@@ -56,25 +52,6 @@ def _find_classifier(
     """The site, the classifier's name and its home, which may be empty. `folder` is the site's or the home."""
     site, own = (folder, None) if isinstance(folder, SiteFolder) else SiteFolder.of_classifier(folder, options)
     return site, *site.choose_classifier(classifier or own, view)
-
-
-def framing_of(setup: Setup, home: Path, view: str | None = None) -> tuple[Framing, View | None]:
-    """That of the view named, or of the only one. Pictures for several views come cut out already."""
-    views = [each for each in setup.views.values() if each.home == home]
-    watched = frozenset(outline(each.taught_region) for each in views)
-    if view is None and len({(each.region, each.rotation) for each in views}) != 1:
-        return Framing(watched=watched if len(watched) > 1 else watched | {()}), None
-    chosen = views[0] if view is None else setup.view(view)
-    return Framing(chosen.region, chosen.rotation, watched, setup.scene(chosen.camera), chosen.first_region), chosen
-
-
-class _Sight(NamedTuple):
-    """How the site, as it is set up, has a classifier see its pictures."""
-
-    setup: Setup
-    framing: Framing
-    view: View | None
-    demands: Demands
 
 
 class Classifier(AbstractContextManager["Classifier"]):
@@ -95,12 +72,8 @@ class Classifier(AbstractContextManager["Classifier"]):
         **options: Any,
     ) -> None:
         self.site, self.name, self.home = _find_classifier(home, classifier, view, options)
-        if _unsaved:
-            self.store = ClassifierStore(Home(self.home), self.site.engine, _unsaved)
-        else:
-            self.store = self.site.store(self.home)
+        self.store = self.site.store(self.home, _unsaved)
         self._view = view
-        self._last_sight: _Sight | None = None
 
     @classmethod
     def create(
@@ -144,11 +117,6 @@ class Classifier(AbstractContextManager["Classifier"]):
         return loaded
 
     @property
-    def view(self) -> View | None:
-        """None if several views cut their pictures differently, and none was named."""
-        return self._sight().view
-
-    @property
     def framing(self) -> Framing:
         return self._sight().framing
 
@@ -175,9 +143,9 @@ class Classifier(AbstractContextManager["Classifier"]):
         `color` is an array's channel order. `region` takes the place of the view's own for this call.
         """
         framing = None if region is None else replace(self.framing, region=parse_area(region))
-        is_several = _is_several(picture)
-        predictions = [each.prediction for each in self.answer(picture if is_several else [picture], framing, color)]
-        return predictions if is_several else predictions[0]
+        pictures = picture if is_several(picture) else [picture]
+        predictions = [each.prediction for each in self.answer(pictures, framing, color)]
+        return predictions if pictures is picture else predictions[0]
 
     def answer(
         self, pictures: Iterable[Picture | Crop], framing: Framing | None = None, color: Color = "rgb"
@@ -195,17 +163,8 @@ class Classifier(AbstractContextManager["Classifier"]):
 
     def score(self, pictures: Labelled, color: Color = "rgb", *, progress: Progress = no_progress) -> Score:
         """The error report, under the view's thresholds. Of a folder with splits, the validation split is scored."""
-        version, sight, folder = self.store.version(), self._sight_for("scored"), _folder_of(pictures)
-        if folder:
-            examples = read_examples(folder, sight.framing.unturned_region)
-            pictures = examples.check | examples.untaught or examples.learn
-        labelled, tighter = self._held_out(pictures), None
-        score = score_pictures(self.store, labelled, sight.framing, sight.view, sight.demands, color, progress)
-        if folder and score.wrong and not score.foreign:
-            shots = Shots(version, labelled, sight.framing)
-            tighter = tighter_region(version, shots, self.store.bench(version, progress))
-        flags = self.flags(folder)._replace(has_more=True)
-        return replace(score, advice=advice_for(version, None, score, tighter, flags))
+        flags = self.flags(folder_of(pictures))
+        return score_pictures(self.store, self._sight_for("scored"), pictures, color, flags, progress)
 
     def learn(
         self,
@@ -218,7 +177,7 @@ class Classifier(AbstractContextManager["Classifier"]):
         afresh: bool = False,
         color: Color = "rgb",
         progress: Progress = no_progress,
-        on_first: Callable[[LearnResult], object] | None = None,
+        on_first: OnFirst = None,
         **settings: Any,
     ) -> LearnResult:
         """Learn a domain, and activate the result unless the guard objects.
@@ -228,23 +187,19 @@ class Classifier(AbstractContextManager["Classifier"]):
         `check` holds pictures for the accuracy before and after. `afresh` forgets the earlier lessons. `settings` are
         `epochs`, `seed` and the rest of docs/method.md. `progress` gets a stage's name, its steps done and in all.
         """
-        shots, held_out = self._by_class(pictures)
-        held_out = self._held_out(check) if check else held_out
-        flags = self.flags(_folder_of(pictures))
+        shots, split, _ = examples_of(pictures, self.framing)
+        held_out, flags = examples_of(check, self.framing).held_out if check else split, self.flags(folder_of(pictures))
         lesson = Lesson(domain, shots, held_out, method, settings, force=force, afresh=afresh, color=color, flags=flags)
-        return self.teach(lesson, progress, on_first)
+        return self.teach(self.prepare(lesson), progress, on_first)
 
-    def teach(
-        self, lesson: Lesson, progress: Progress, on_first: Callable[[LearnResult], object] | None = None
-    ) -> LearnResult:
-        """All of a lesson's steps, in this process. `on_first` hears of the first version only if more follows."""
-        run = self.prepare(lesson)
+    def teach(self, run: LessonRun, progress: Progress, on_first: OnFirst, finish: Finish = None) -> LearnResult:
+        """All steps of a lesson that `prepare` has checked. `on_first` hears of a version only if more follows."""
         first = run.begin(progress, with_first_phase=bool(on_first or self.store.version().lessons))
         if first and run.is_finished():
             return run.advised(first, progress)
         if first and on_first:
             on_first(first)
-        return run.advised(run.finish(progress), progress)
+        return run.advised(finish(run) if finish else run.finish(progress), progress)
 
     def flags(self, files: Path | None = None) -> Flags:
         return flags_of(self.site, self.name, self._view, files)
@@ -273,15 +228,15 @@ class Classifier(AbstractContextManager["Classifier"]):
         force: bool = False,
         color: Color = "rgb",
         progress: Progress = no_progress,
-        on_first: Callable[[LearnResult], object] | None = None,
+        on_first: OnFirst = None,
         **settings: Any,
     ) -> LearnResult:
         """Add a class from pictures taken in `domain`, by default the one that was learned last."""
-        version, (shots, _) = self.store.version(), self._by_class({name: pictures})
+        version, shots = self.store.version(), examples_of({name: pictures}, self.framing).learn
         refuse_reserved(name)
         domain, method = domain or version.latest_domain, method or version.method
         lesson = Lesson(domain, shots, method=method, settings=settings, force=force, color=color, new_class=name)
-        return self.teach(lesson, progress, on_first)
+        return self.teach(self.prepare(lesson), progress, on_first)
 
     def name_class(self, name: str) -> Status:
         """Add a class of which there are no pictures yet. It is never the answer until a lesson has shown it."""
@@ -302,14 +257,14 @@ class Classifier(AbstractContextManager["Classifier"]):
     def set_region(self, region: AreaLike | None) -> Status:
         """Watch x, y, width and height, as fractions of the frame, or four corners; None watches all of it."""
         area = None if region is None else parse_area(region if isinstance(region, str) else list(region))
-        self.site.change_view(self.require_view().name, None, {"region": area and np.array(area).tolist()})
+        self.site.change_view(self.require_view().name, None, {"region": area and list(area)})
         return self.status()
 
     def set_least_confidence(self, name: str, share: float) -> None:
         """For the view that was named, or all of the classifier's. With 0, the class has none."""
         version = self.store.version()
         name = version.class_names[version.class_index(name)]
-        for view in [self.require_view()] if self._view else self._views():
+        for view in [self.require_view()] if self._view else self.site.setup().views_using(self.home):
             least = {key: own for key, own in view.least_confidence.items() if name_key(key) != name_key(name)}
             if share:
                 least[name] = share
@@ -317,12 +272,11 @@ class Classifier(AbstractContextManager["Classifier"]):
 
     def require_view(self) -> View:
         """The one that was named, or the classifier's only one."""
-        views = {view.name: view for view in self._views()}
+        views = {view.name: view for view in self.site.setup().views_using(self.home)}
         return views[choose_name(self._view, views, "view")]
 
     def status(self) -> Status:
-        sight = self._sight()
-        return status_of(self.store, sight.setup, sight.framing, sight.view)
+        return status_of(self.store, self.site.setup(), self._sight())
 
     def history(self) -> list[VersionInfo]:
         return list(map(self.store.describe, self.store.home.numbers()))
@@ -341,7 +295,7 @@ class Classifier(AbstractContextManager["Classifier"]):
 
     def drop_correction(self, version: int) -> Status:
         """Take away the correction that made this version, and keep everything since."""
-        self.store.written_home().update(lambda active: without_correction(active, version))
+        self.store.written_home().update(lambda active: edits.without_correction(active, version))
         return self.status()
 
     def pin(self, version: int, pinned: bool = True) -> None:
@@ -358,7 +312,7 @@ class Classifier(AbstractContextManager["Classifier"]):
         It is not activated if it is worse on the pictures to `check` with.
         """
         home, sight = self.store.written_home(), self._sight()
-        held_out = self._held_out(check) if check else {}
+        held_out = examples_of(check, sight.framing).held_out if check else {}
 
         def checked(own: Version, draft: Version) -> Version:
             shots, bench = Shots(own, held_out, sight.framing), self.store.bench(own, no_progress)
@@ -381,44 +335,16 @@ class Classifier(AbstractContextManager["Classifier"]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sight(self) -> _Sight:
-        setup, sight = self.site.setup(), self._last_sight
-        if sight is None or sight.setup is not setup:
-            framing, view = framing_of(setup, self.home, self._view)
-            least_confidence = view.least_confidence if view else {}
-            demands = Demands((view or setup.config).unknown_threshold, least_confidence)
-            sight = self._last_sight = _Sight(setup, framing, view, demands)
-        return sight
+    def _sight(self) -> Sight:
+        return self.site.setup().sight(self.home, self._view)
 
-    def _sight_for(self, purpose: str) -> _Sight:
+    def _sight_for(self, purpose: str) -> Sight:
         sight = self._sight()
         if sight.view is None and len(sight.framing.watched) > 1:
             log.warning(
                 "Several views share %r, so pictures %s must be cut out already. Else name a view.", self.name, purpose
             )
         return sight
-
-    def _views(self) -> list[View]:
-        return [view for view in self.site.setup().views.values() if view.home == self.home]
-
-    def _held_out(self, pictures: Labelled) -> PicturesByClass:
-        """Of a folder with splits, the one to check with; else all."""
-        shots, held_out = self._by_class(pictures)
-        return held_out or shots
-
-    def _by_class(self, pictures: Labelled) -> tuple[PicturesByClass, PicturesByClass]:
-        """The shots, and the pictures that a folder with splits holds out."""
-        if folder := _folder_of(pictures):
-            examples = read_examples(folder, self.framing.unturned_region)
-            return examples.learn, examples.check
-        if not isinstance(pictures, Mapping):
-            raise EdgeFsdilError("The pictures are not labelled.", 'Pass {"class name": [pictures]}, or a folder.')
-        for name, own in pictures.items():
-            if not isinstance(name, str):
-                raise EdgeFsdilError(f"The class name {name!r} is not text.", f"Pass it as {str(name)!r}.")
-            if not _is_several(own):
-                raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
-        return pictures, {}
 
 
 class Site(AbstractContextManager["Site"]):
@@ -467,16 +393,7 @@ class Site(AbstractContextManager["Site"]):
         return Classifier(self._folder, classifier=name, view=view)
 
     def status(self) -> SiteStatus:
-        setup, classifiers = self._folder.setup(), {}
-        for name, home in self._folder.homes().items():
-            status = problem = None
-            try:
-                status = self.classifier(name).status() if Home(home).exists() else None
-            except EdgeFsdilError as error:
-                problem = str(error)
-            views = [view.name for view in setup.views.values() if view.classifier == name]
-            classifiers[name] = ClassifierStatus(name, str(home), views, status, problem)
-        return site_status(self._folder.path, setup, classifiers)
+        return site_status(self._folder)
 
     def close(self) -> None:
         """End `readings`, from any thread, and release the cameras."""
@@ -485,13 +402,3 @@ class Site(AbstractContextManager["Site"]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _folder_of(pictures: Labelled) -> Path | None:
-    return Path(pictures) if isinstance(pictures, str | os.PathLike) else None
-
-
-def _is_several(pictures: object) -> bool:
-    """A list, an iterator or a stacked array, as against one picture."""
-    is_one = isinstance(pictures, str | bytes | bytearray | memoryview | Crop) or getattr(pictures, "ndim", 4) != 4
-    return isinstance(pictures, Iterable) and not is_one

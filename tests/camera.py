@@ -67,7 +67,7 @@ def trouble_of(source, **settings):
 
 
 def color_of(frame):
-    return ("red", "green", "blue")[frame.crop(None, 8).mean(axis=(0, 1)).argmax()]
+    return ("red", "green", "blue")[frame.pixels.crop(None, 8).mean(axis=(0, 1)).argmax()]
 
 
 class Mock:

@@ -9,7 +9,9 @@ import tomlkit
 from edge_fsdil import Prediction, Reading
 from edge_fsdil.outputs.subscribers import Subscribers
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.watching.states import State, StateTable
+from edge_fsdil.teaching.commands import ViewCommands
+from edge_fsdil.watching.frame_loop import FrameLoop
+from edge_fsdil.watching.states import State
 from services import Subscriber
 
 
@@ -28,7 +30,8 @@ def write_site(folder, views, home=None, **settings):
 
 class Staged:
     def __init__(self, folder, **settings):
-        self.table = StateTable(SiteFolder(folder, settings))
+        self._loop = FrameLoop(SiteFolder(folder, settings))  # which is never started
+        self.table = self._loop.table
 
     def show(self, label, *views, available=True):
         self.table.follow()
@@ -40,7 +43,7 @@ class Staged:
             )
 
     def __enter__(self):
-        self.outputs = Subscribers(self.table, lambda: False)
+        self.outputs = Subscribers(self.table, ViewCommands(self._loop))
         return self
 
     def __exit__(self, *exception):

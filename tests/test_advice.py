@@ -9,7 +9,7 @@ from camera import wait_for
 from edge_fsdil import Classifier
 from edge_fsdil.pictures.crops import Crop, prepare
 from edge_fsdil.teaching.held import HeldPictures
-from edge_fsdil.watching import judges
+from edge_fsdil.watching import feeds
 from edge_fsdil.watching.states import StateTable
 from pictures import CLASSES, odd_picture, picture, shots, write_folder
 from scenery import yard
@@ -113,7 +113,7 @@ def _saved(classifier, file):
 def test_it_asks_about_its_newest_doubts_until_its_next_lesson(home):
     classifier = Classifier(home)
     held = HeldPictures(table := StateTable(classifier.site))
-    prediction, blank = classifier.predict(picture("red")), table.unavailable(classifier.view)
+    prediction, blank = classifier.predict(picture("red")), table.unavailable(classifier.require_view())
     for at in range(40):
         found = replace(prediction, confidence=0.6 if at % 2 else 0.9)
         table.record(replace(blank, time=10 * at, crop=Crop(prepare(odd_picture(at), 32)), prediction=found))
@@ -127,7 +127,7 @@ def test_it_asks_about_its_newest_doubts_until_its_next_lesson(home):
 
 
 def test_an_engine_that_fails_in_any_way_says_so(home, monkeypatch):
-    opener = judges.Judges(StateTable(Classifier(home).site))
+    opener = feeds.Judges(StateTable(Classifier(home).site))
     monkeypatch.setattr("edge_fsdil.classifier.classifier.shared_encoder", lambda *_: 1 / 0)
     assert opener.get("default", home) is None
     assert "ZeroDivisionError" in str(wait_for(lambda: opener.troubles.get("default"))) and not opener.is_opening(

@@ -84,7 +84,7 @@ def test_frames_wait_for_exposure(monkeypatch):
     brightening = ((frame * min((number + 20) / 80, 1)).astype(np.uint8) for number, frame in enumerate(noisy()))
     sensor = Sensor(monkeypatch, brightening)
     with open_camera(0, warmup=20) as camera:
-        assert camera.latest.crop(None, 32).mean() > 0.9 * picture("red").mean()
+        assert camera.latest.pixels.crop(None, 32).mean() > 0.9 * picture("red").mean()
     assert sensor.released == len(sensor.opened) == 1
 
 
@@ -97,7 +97,7 @@ def test_unwanted_frames_are_not_converted_and_a_fresh_one_is_waited_for(monkeyp
         before = len(taken)
         fresh = camera.fresh_frame()
         assert fresh.number >= before - 2
-        assert np.array_equal(fresh.image(), picture("red", seed=fresh.number + 1))
+        assert np.array_equal(fresh.pixels.image(), picture("red", seed=fresh.number + 1))
         assert camera.fresh_frame().number > fresh.number
 
 
@@ -137,7 +137,7 @@ def test_a_reader_that_is_stuck_in_its_driver_is_noticed(monkeypatch):
 def test_size_and_rate_are_asked_for_and_a_refusal_is_told(monkeypatch, notices):
     sensor = Sensor(monkeypatch, noisy())
     with open_camera(0, warmup=0, size=(1280, 720), rate=10, rotation=90) as camera:
-        assert camera.latest.size == (48, 64) and not notices.text
+        assert camera.latest.pixels.size == (48, 64) and not notices.text
     assert (sensor.get(cv2.CAP_PROP_FPS), sensor.get(cv2.CAP_PROP_FOURCC)) == (10, cv2.VideoWriter.fourcc(*"MJPG"))
     with open_camera(0, warmup=0, size=(1920, 1080)):
         assert "gives 1280x720" in notices.text
@@ -146,7 +146,7 @@ def test_size_and_rate_are_asked_for_and_a_refusal_is_told(monkeypatch, notices)
 def test_a_thermal_usb_camera_keeps_its_contrast(monkeypatch):
     sensor = Sensor(monkeypatch, (frame[..., 1].astype(np.uint16) + 29_000 for frame in noisy()), fourcc="Y16 ")
     with open_camera(0, warmup=0) as camera:
-        assert np.ptp(camera.latest.crop(None, 32)) > 200
+        assert np.ptp(camera.latest.pixels.crop(None, 32)) > 200
     assert sensor.properties[cv2.CAP_PROP_CONVERT_RGB] == 0
 
 
@@ -219,7 +219,7 @@ def test_the_cameras_of_a_device_are_listed_once_each_and_no_codec(tmp_path, mon
     monkeypatch.setattr(devices, "_NODES", tmp_path / "dev")
     monkeypatch.setattr(devices, "_VIDEO_DEVICES", tmp_path)
     monkeypatch.setattr(devices, "_STABLE_NAMES", tmp_path / "by-id")
-    assert devices.find_cameras() == [
+    assert [(each.source, each.name) for each in devices.find_cameras()] == [
         ("csi://0", "imx219 9-0010"),
         (str(tmp_path / "by-id/usb-C270"), "Webcam C270"),
         (str(tmp_path / "by-id/usb-index0"), "Forbidden"),
@@ -332,7 +332,7 @@ def test_a_snapshot_is_asked_for_only_when_it_is_wanted_and_crops_as_its_file_do
         web_camera(lambda request: (asked.append(1) or 200, {"Content-Type": "text/plain"}, [jpeg])) as url,
         open_camera(url, fps=0.001, timeout=1.0) as camera,
     ):
-        assert np.array_equal(camera.latest.crop(region, 32), prepare(jpeg, 32, region))
+        assert np.array_equal(camera.latest.pixels.crop(region, 32), prepare(jpeg, 32, region))
         time.sleep(1.2)
         assert len(asked) == 4 and not camera.is_lost
         assert camera.fresh_frame().number > 0
@@ -424,7 +424,7 @@ def test_frames_that_are_too_large_are_shrunk_or_called_so(tmp_path, monkeypatch
         "/ts": video,
     }
     with web_camera(lambda request: (200, {}, [bodies[request.path]])) as url, open_camera(url) as camera:
-        assert camera.latest.size == (32, 24)
+        assert camera.latest.pixels.size == (32, 24)
         for path in ("/png", "/parts", "/ts"):
             assert "sends frames of more than" in trouble_of(url + path)
 
@@ -563,10 +563,9 @@ def test_frames_are_lent_by_name_to_the_owner_alone_even_from_a_deep_folder(tmp_
     with open_camera(camera.url, fps=0.001, rotation=90) as own, closing(Lender(folder, lambda: {"yard": own})):
         assert (folder / "camera.sock").stat().st_mode & 0o777 == 0o600
         assert BorrowedCamera.find(folder, "gate") is None
-        with closing(BorrowedCamera.find(folder)) as borrowed:
-            frame = borrowed.fresh_frame()
-            assert (frame.size, color_of(frame)) == ((48, 64), "red") and frame.number > 0
-            assert borrowed.is_at(CameraAddress.parse(camera.url))
+        frame = (borrowed := BorrowedCamera.find(folder)).fresh_frame()
+        assert (frame.pixels.size, color_of(frame)) == ((48, 64), "red") and frame.number > 0
+        assert borrowed.is_at(CameraAddress.parse(camera.url))
     assert BorrowedCamera.find(folder) is None
 
 

@@ -15,7 +15,7 @@ import pytest
 from camera import wait_for
 from edge_fsdil import EdgeFsdilError
 from edge_fsdil.outputs import recorder as event_recorder
-from edge_fsdil.outputs.history import VIEWS, Change, History, parse_since
+from edge_fsdil.outputs.history import VIEWS, Bounds, Change, History, parse_since
 from edge_fsdil.outputs.recorder import Recorder
 
 DAY = 86_400
@@ -33,8 +33,8 @@ def record(log, events, days=30, megabytes=50):
     recorder.close()
 
 
-def states(log, **query):
-    return [found.state for found in log.events(**query)]
+def states(log, limit=-1, **query):
+    return [found.state for found in log.events(Bounds(**query), limit)]
 
 
 @contextmanager
@@ -65,11 +65,11 @@ def test_a_timeline_and_the_time_in_each_state(log):
     assert states(log, view="gate") == ["closed", "open", "unavailable", "closed"]
     assert states(log, view="gate", since=start + 110, until=start + 150) == ["open", "unavailable"]
     assert states(log, view="gate", limit=2) == ["unavailable", "closed"]
-    assert log.durations(start + 40, start + 300) == {
+    assert log.durations(Bounds(start + 40, start + 300)) == {
         "gate": {"closed": 160, "open": 30, "unavailable": 70},
         "bin": {"full": 260},
     }
-    assert not any(found.ongoing for found in log.events()) and log.events(since=time.time() + 1) == []
+    assert not any(found.ongoing for found in log.events()) and log.events(Bounds(since=time.time() + 1)) == []
     assert all(path.stat().st_mode & 0o077 == 0 for path in log.path.parent.iterdir())
 
 
@@ -102,8 +102,8 @@ def test_a_restart_is_no_change(log):
     with closing(log.connect()) as database, database:
         database.execute("UPDATE events SET until = time + 100")
     record(log, [event("open", start + 135), event("closed", start + 200)])
-    assert [(found.state, found.seconds) for found in log.events(until=start + 150)] == [("open", 165)]
-    assert log.durations(start + 110, start + 210) == {"gate": {"open": 65, "closed": 10}}
+    assert [(found.state, found.seconds) for found in log.events(Bounds(until=start + 150))] == [("open", 165)]
+    assert log.durations(Bounds(start + 110, start + 210)) == {"gate": {"open": 65, "closed": 10}}
 
 
 @pytest.mark.parametrize("shifts", [(0, 40 * DAY, 0), (1e5 - time.time(), 0, 0), (0, -400 * DAY, 400 * DAY)])

@@ -15,8 +15,11 @@ from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.folders import read_examples
 from edge_fsdil.pictures.labels import Label, read_class_list, read_labels
 from edge_fsdil.pictures.region import Region
+from edge_fsdil.site.folder import SiteFolder
+from edge_fsdil.site.labelled import labelled_views
 from pictures import picture
 from rtsp import write_clip
+from sites import write_site
 
 Image.fromarray(picture("red")).save(_file := io.BytesIO(), "PNG")
 PNG = _file.getvalue()
@@ -191,7 +194,7 @@ def test_a_class_list_skips_comments_and_asks_about_what_may_be_one(tmp_path):
             (4, 5),
         ),
         (
-            "Bays, by frame\n\nframe\tview\tlabel\n a.jpg \t01\tfree\t\na.jpg\t01\tFree\nb.jpg\t01\ttaken, badly\n",
+            "Bays, by frame\n\nframe\tview\tlabel\n a.jpg \t01\tfree\t\n\nb.jpg\t01\ttaken, badly\n",
             (4, 6),
         ),
     ],
@@ -217,7 +220,6 @@ def test_excels_plain_csv_and_unicode_text_equal_utf_8(tmp_path, label, encoding
         ("frame,bay,label\na,1,x", "names the columns frame, view and label"),
         ("frame,view,label\n\na,1,", "Line 3 .* has no label"),
         ("frame,view,label\na,1,x,y", "Line 2 .* more cells"),
-        ("frame,view,label\na,1,x\na,1,y", "Line 3 .* as 'y', and line 2 as 'x'"),
         ("frame,view,label,Label\na,1,x,y", "two columns named label"),
         ("frame,view,label\n", "no rows below"),
     ],
@@ -226,3 +228,14 @@ def test_a_wrong_table_is_refused_by_line(tmp_path, text, cause):
     (tmp_path / "labels.csv").write_text(text)
     with pytest.raises(EdgeFsdilError, match=cause):
         read_labels(tmp_path / "labels.csv")
+
+
+def test_a_repeated_row_counts_once_and_one_that_contradicts_another_is_refused(tmp_path):
+    setup, table = SiteFolder(write_site(tmp_path / "site", 0), {}).setup(), tmp_path / "labels.csv"
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg")
+    table.write_text("frame,view,label\na.jpg,left,free\na.jpg,Left,Free\na,left,free")
+    by_label = labelled_views(setup, table, tmp_path, None)["bays"]
+    assert {label: len(own) for label, own in by_label.items()} == {"free": 1}
+    table.write_text("frame,view,label\na.jpg,left,x\na.jpg,left,y")
+    with pytest.raises(EdgeFsdilError, match=r"Line 3 .* 'y', and line 2 calls it 'x'"):
+        labelled_views(setup, table, tmp_path, None)

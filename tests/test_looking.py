@@ -65,7 +65,7 @@ def test_look_now_skips_the_pace_and_the_hold_and_reports_an_unchanged_state(sta
     with ThreadPoolExecutor(6) as pool:
         assert {state["state"] for state in pool.map(served.post, ["look?view=left"] * 6)} == {"blue"}
     with served.service.table.lock:
-        news = [row.state.state for row in rows if row.is_news and row.state.view == "left"]
+        news = [row.state.name for row in rows if row.is_news and row.reading.view == "left"]
     assert news[:2] == ["blue", "blue"] and len(news) <= 7
     assert served.http.post("/api/look?view=gate").status_code == 404
 
@@ -141,7 +141,7 @@ def test_the_picture_of_a_change_is_kept_in_memory_for_those_who_ask(start, came
         camera.scene = name, "green"
         wait_for(lambda: states(served) == list(camera.scene))
         picture = Frame.of(served.http.get("/api/picture?view=left").content, 0, 0)
-        assert (color_of(picture), picture.size) == (name, (64, 48))
+        assert (color_of(picture), picture.pixels.size) == (name, (64, 48))
     assert "picture = true" in served.http.get("/api/picture?view=right").json()["next_step"]
     assert not any(b"JFIF" in content for content in contents(site).values())
     served.http.patch("/api/views?view=left", json={"name": "gate"})

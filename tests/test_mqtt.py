@@ -13,7 +13,7 @@ import pytest
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.learning.edits import renamed
-from edge_fsdil.outputs import mqtt_state
+from edge_fsdil.outputs import mqtt
 from edge_fsdil.outputs.broker import topic_level
 from edge_fsdil.versions.store import Home
 from services import Mosquitto, Served, Subscriber
@@ -22,7 +22,7 @@ from staged import Listener, Staged, write_site
 
 @pytest.fixture
 def broker(tmp_path, monkeypatch):
-    monkeypatch.setattr(mqtt_state, "_SETTLE_SECONDS", 0.1)
+    monkeypatch.setattr(mqtt, "_SETTLE_SECONDS", 0.1)
     with Mosquitto(tmp_path, "allow_anonymous true\nmax_queued_messages 0") as running:
         yield running
 
@@ -84,7 +84,8 @@ def test_a_home_alone_has_the_topics_of_a_site_and_clears_its_former_ones(home, 
             "views/default/availability",
             "classifiers/default/counts",
         }
-        assert set(heard.entities()) == {"default", "default drift", "default red", "default green", "default blue"}
+        others = ("look now", "pause", "drift", "red", "green", "blue")
+        assert set(heard.entities()) == {"default", *(f"default {other}" for other in others)}
         state = heard.entities()["default"]
         assert state.pop("device")["identifiers"] == ["edge-fsdil_gate"]
         assert "value_json.reason" in state.pop("json_attributes_template")
@@ -137,11 +138,12 @@ def test_a_sites_entities_come_and_go_with_its_views(home, tmp_path, broker, hea
 
     write_site(site, {"bay 1": "bays"}, **settings)
     with Staged(site):
-        wait_for(lambda: set(heard.entities()) == {"bay 1", "bays red", "bays green", "bays blue", "bays drift"})
+        left = {"bay 1", "bay 1 look now", "bay 1 pause", "bays red", "bays green", "bays blue", "bays drift"}
+        wait_for(lambda: set(heard.entities()) == left)
         wait_for(lambda: len(heard.kept("edge-fsdil/")) == 4)
 
     assert "'lot'" in run("retire", "lott", "--mqtt", broker.url, "--home", tmp_path / "none", expect=1).err
-    assert run("retire", "--site", site, "--json").json == {"name": "lot", "topics": 9}
+    assert run("retire", "--site", site, "--json").json == {"name": "lot", "topics": 11}
     wait_for(lambda: heard.kept("") == {})
 
 

@@ -211,7 +211,7 @@ def test_no_reader_or_edit_undoes_a_state_in_the_table(tmp_path, home):
     while editor.is_alive() or len(heard) < 100:
         state = order.choice([*map(State, CLASSES), State(None, available=False)])
         table.record(Reading("left", "yard", "bays", "", len(heard), 1, state))
-        assert table.rows["left"].state.state == state.name
+        assert table.rows["left"].state.name == state.name
     assert [row.previous for row in heard[1:]] == [row.state for row in heard[:-1]]
 
 
@@ -220,3 +220,9 @@ def test_a_site_that_is_not_there_is_not_made_by_accident(tmp_path, run, folders
     assert "no site.toml" in run("learn", *flags, expect=1).err and not (tmp_path / "typo").exists()
     with pytest.raises(EdgeFsdilError, match="no classifier"):
         Site(tmp_path)
+
+
+def test_a_flat_file_takes_four_corners_and_stays_flat(home):
+    corners = [[0.1, 0.1], [0.9, 0.2], [0.8, 0.9], [0.1, 0.8]]
+    assert list(map(list, Classifier(home).set_region(corners).roi)) == corners
+    assert SiteFolder(home, {}).setup().is_flat and not (home / "site.toml").exists()

@@ -47,7 +47,7 @@ def test_what_a_webhook_is_owed_outlasts_a_stop(home, days):
             for label in ("red", "blue"):
                 gate.show(label)
             wait_for(lambda: receiver.posts)
-        assert b"s3cret" not in (path := gate.outputs.events.path).read_bytes()
+        assert b"s3cret" not in (path := gate.outputs.history.path).read_bytes()
         receiver.statuses = []
         for label in ("green", "red"):
             with Staged(home, webhook=receiver.url, history_days=days) as gate:
@@ -113,7 +113,7 @@ def test_the_history_follows_the_site_and_the_command_reads_it(home, tmp_path, r
             yard.show(label)
         write_site(site, {"Door": "gate"})
         yard.show("green")
-        wait_for(lambda: [event.view for event in yard.outputs.events.events() if event.ongoing] == ["Door"])
+        wait_for(lambda: [event.view for event in yard.outputs.history.events() if event.ongoing] == ["Door"])
 
     lines = run("events", "--site", site, "--view", "door", "--since", "1h", "--json").lines
     assert [(line["view"], line["state"]) for line in lines] == [("Door", state) for state in ("red", "blue", "green")]
@@ -131,4 +131,4 @@ def test_a_renamed_class_takes_its_past_along(home):
         gate.show("red")
         Classifier(home).rename_class("red", "crimson")
         gate.show("crimson")
-    assert [event.state for event in gate.outputs.events.events()] == ["crimson"]
+    assert [event.state for event in gate.outputs.history.events()] == ["crimson"]

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from edge_fsdil import EdgeFsdilError
-from edge_fsdil.pictures.crops import TooLargeError, decode, prepare, to_image
+from edge_fsdil.pictures.crops import TooLargeError, decode, prepare, to_pixels
 from edge_fsdil.pictures.drawn import gate_picture
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.pixels import opencv
@@ -34,7 +34,7 @@ def encoded(pixels, kind, **options):
 
 
 def seen(picture, color="rgb"):
-    return np.asarray(to_image(picture, color)).astype(int)
+    return np.asarray(to_pixels(picture, color).image()).astype(int)
 
 
 def gap(one, other):
@@ -77,7 +77,7 @@ def test_exif_rotation_is_applied_once(kind, orientation, quarters):
 )
 def test_what_is_no_picture_is_refused(thing):
     with pytest.raises(EdgeFsdilError, match="not a picture"):
-        to_image(thing)
+        to_pixels(thing).image()
 
 
 @pytest.mark.parametrize("size", [112, 224])
@@ -98,17 +98,17 @@ def test_every_form_of_one_scene_gives_the_same_crop(tmp_path, area):
     recorded = next(recording_frames(write_lossless(tmp_path / "gate.mkv", [padded], "bgra")))
     crops = [prepare(picture, 64, area) for picture in (tmp_path / "gate.png", encoded(GATE, "PNG"))]
     crops += [prepare(array, 64, area, "bgr") for array in (GATE[..., ::-1], padded)]
-    crops += [Frame.of(np.rot90(GATE, turns), 0, 0, 90 * turns).crop(area, 64) for turns in range(4)]
-    assert all(np.array_equal(crop, expected) for crop in [*crops, recorded.crop(area, 64)])
+    crops += [Frame.of(np.rot90(GATE, turns), 0, 0, 90 * turns).pixels.crop(area, 64) for turns in range(4)]
+    assert all(np.array_equal(crop, expected) for crop in [*crops, recorded.pixels.crop(area, 64)])
 
 
 def test_a_part_of_a_video_frame_has_the_colours_of_the_whole(tmp_path):
     clip = write_clip(tmp_path / "gate.mp4", [GATE], qp="4")
     for area in (REGION, Region(0.7, 0.7, 0.3, 0.3)):
         alone, whole = (next(recording_frames(clip)) for _ in range(2))
-        assert gap(alone.crop(area, 64), prepare(whole.image(), 64, area)) < 0.05
-        assert gap(alone.crop(area, 64), prepare(GATE, 64, area)) < 4
-        assert np.array_equal(alone.image(), whole.image())
+        assert gap(alone.pixels.crop(area, 64), prepare(whole.pixels.image(), 64, area)) < 0.05
+        assert gap(alone.pixels.crop(area, 64), prepare(GATE, 64, area)) < 4
+        assert np.array_equal(alone.pixels.image(), whole.pixels.image())
 
 
 def test_four_corners_are_straightened_upright_and_antialiased():
@@ -146,7 +146,7 @@ def test_deep_pictures_keep_their_contrast_whatever_brings_them_and_whatever_out
     forms = [values, values.astype(">u2"), values.astype(np.int32), np.where(values, values / 100 - 273, np.nan)]
     forms += [encoded(values, "PNG"), encoded(values, "TIFF"), colored]
     forms += [opencv().imencode(suffix, colored)[1].tobytes() for suffix in (".png", ".tif", ".ppm")]
-    forms += [next(recording_frames(write_lossless(tmp_path / "thermal.mkv", [values], "gray16le"))).image()]
+    forms += [next(recording_frames(write_lossless(tmp_path / "thermal.mkv", [values], "gray16le"))).pixels.image()]
     for number, form in enumerate(forms):
         assert gap(seen(form)[..., 1][intact], expected[intact]) < (0.01 if how == "clean" else 4), number
 
@@ -187,7 +187,7 @@ def test_a_file_is_read_if_and_only_if_its_pixels_are_all_there(kind, options, t
     assert np.array_equal(seen(whole[:-trailer]), seen(whole))
     for short in (whole[: len(whole) // 2], whole[:-200], whole[: max(whole.rfind(b"\xff\xd3"), 0) or 100]):
         with pytest.raises(EdgeFsdilError, match="Cannot read the picture"):
-            to_image(short)
+            to_pixels(short).image()
 
 
 def test_broken_or_long_metadata_costs_no_pixels():
@@ -222,7 +222,7 @@ def test_videos_are_known_by_their_content(tmp_path):
     for name, data in (videos | others).items():
         (tmp_path / name).write_bytes(data)
         assert is_video(tmp_path / name) == (name in videos), name
-    assert all(gap(next(recording_frames(tmp_path / name)).image(), SCENE) < 8 for name in videos)
+    assert all(gap(next(recording_frames(tmp_path / name)).pixels.image(), SCENE) < 8 for name in videos)
     clip.write_bytes(clip.read_bytes()[:200])
     with pytest.raises(EdgeFsdilError, match=r"The video .*clip\.mp4 cannot be opened"):
         assert is_video(clip) and next(recording_frames(clip))
@@ -233,7 +233,7 @@ def test_a_recording_is_timed_from_its_first_frame(tmp_path, name):
     clip = write_clip(tmp_path / name, itertools.repeat(SCENE, 25), rate=10, b_frames=2)
     assert [frame.offset for frame in recording_frames(clip)] == [number / 10 for number in range(25)]
     frames = list(recording_frames(clip, rotation=90, fps=2))
-    assert [(frame.number, frame.size) for frame in frames] == [(number, (40, 60)) for number in range(0, 25, 5)]
+    assert [(frame.number, frame.pixels.size) for frame in frames] == [(number, (40, 60)) for number in range(0, 25, 5)]
 
 
 def test_a_phones_recording_is_turned_upright(tmp_path):
@@ -241,11 +241,11 @@ def test_a_phones_recording_is_turned_upright(tmp_path):
     matrix = data.index(b"tkhd") + 44
     clockwise = struct.pack(">9i", 0, 1 << 16, 0, -1 << 16, 0, 0, 0, 0, 1 << 30)
     (tmp_path / "clip.mp4").write_bytes(data[:matrix] + clockwise + data[matrix + 36 :])
-    assert gap(next(recording_frames(tmp_path / "clip.mp4")).image(), SCENE) < 8
+    assert gap(next(recording_frames(tmp_path / "clip.mp4")).pixels.image(), SCENE) < 8
 
 
 def test_a_recording_whose_title_is_not_utf8_is_read(tmp_path):
     path = write_clip(tmp_path / "clip.mkv", [SCENE])
     assert b"Lavf" in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(b"Lavf", b"T\xfcr\xff"))
-    assert is_video(path) and gap(next(recording_frames(path)).image(), SCENE) < 8
+    assert is_video(path) and gap(next(recording_frames(path)).pixels.image(), SCENE) < 8

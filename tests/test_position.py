@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -32,7 +33,8 @@ class Watcher:
     def sees(self, pixels, after=3):
         """How far it takes the middle of the picture to have moved, in percent."""
         self.clock += after
-        self.frame = self.position.steady(Frame.of(pixels, 0, 0, self.position.scene.rotation), self.clock)
+        frame = Frame.of(pixels, 0, 0, self.position.scene.rotation)
+        self.frame = self.position.steady(replace(frame, offset=self.clock))
         return tuple(np.round(100 * self.frame.shift.moved(np.array([0.5, 0.5])) - 50).tolist())
 
 
@@ -54,8 +56,8 @@ def covered(pixels, left, top, right, bottom, slid=0):
 def test_a_nudged_camera_gives_the_same_crops_and_then_comes_back(watcher, x, y, roll):
     assert watcher.sees(yard(x=x, y=y, roll=roll)) == (x, y) and watcher.frame.doubt is None
     for region in (Region(*SIGN), Region(0.3, 0.3, 0.2, 0.2)):
-        wanted = Frame.of(yard(), 0, 0).crop(region, 32).astype(int)
-        assert np.abs(watcher.frame.crop(region, 32) - wanted).mean() < (8 if roll else 3)
+        wanted = Frame.of(yard(), 0, 0).pixels.crop(region, 32).astype(int)
+        assert np.abs(watcher.frame.pixels.crop(region, 32) - wanted).mean() < (8 if roll else 3)
     assert watcher.sees(pixels := yard(seed=1)) == (0, 0) and (watcher.frame.pixels.array() == pixels).all()
 
 
@@ -173,7 +175,7 @@ def test_lessons_from_files_and_later_files_are_put_in_place(tmp_path, quick_hom
 
     cut = [*crops("a,sign,red", "b,sign,green"), Classifier(site).framing.crop(frames / "c.png", Cut(32))]
     for crop, name in zip(cut, ("red", "green", "blue"), strict=True):
-        assert np.abs(crop.pixels - Frame.of(yard(name), 0, 0).crop(Region(*SIGN), 32).astype(int)).mean() < 3
+        assert np.abs(crop.pixels - Frame.of(yard(name), 0, 0).pixels.crop(Region(*SIGN), 32).astype(int)).mean() < 3
     with pytest.raises(EdgeFsdilError, match=r"d\.png, since the camera has moved"):
         crops("d,sign,red")
     stored = landmarks_file(site, "yard").read_bytes()
@@ -189,7 +191,8 @@ def test_lessons_from_files_and_later_files_are_put_in_place(tmp_path, quick_hom
 def test_a_lesson_on_whole_frames_stays_stale_when_views_are_added(quick_home):
     cut = (classifier := Classifier(quick_home)).store.version().cut
     taken = {
-        name: [classifier.view.crop(Frame.of(each, 0, 1), cut) for each in own] for name, own in shots("day", 3).items()
+        name: [classifier.require_view().crop(Frame.of(each, 0, 1), cut) for each in own]
+        for name, own in shots("day", 3).items()
     }
     classifier.learn("day", taken, method="lda", afresh=True, force=True)
     classifier.site.add_views("default", "default", [("corner", [0, 0, 0.2, 0.2])])
@@ -216,8 +219,8 @@ def test_a_served_camera_is_followed_until_it_is_too_far_and_then_accepted(start
         shown = Frame.of(served.http.get("/api/frame").content, 0, 0)
         shot = served.post("shots?view=sign", label="blue", count=1)[0]
         for pixels in (
-            shown.crop(Region(*SIGN), 8),
-            BorrowedCamera.find(site).fresh_frame().crop(Region(*SIGN), 8),
+            shown.pixels.crop(Region(*SIGN), 8),
+            BorrowedCamera.find(site).fresh_frame().pixels.crop(Region(*SIGN), 8),
             np.asarray(Image.open(io.BytesIO(served.http.get(f"/api/shots/{shot['id']}").content))),
         ):
             red, _, blue = pixels.mean(axis=(0, 1))
@@ -228,7 +231,7 @@ def test_a_served_camera_is_followed_until_it_is_too_far_and_then_accepted(start
         assert MOVED in served.http.post("/api/shots?view=sign", json={"label": "red"}).json()["error"]
         assert served.http.post("/api/correct?view=sign", json={"label": "red"}).is_error
         with pytest.raises(EdgeFsdilError, match=MOVED):
-            Classifier(site, view="sign").view.shot(BorrowedCamera.find(site).fresh_frame(), Cut(32))
+            Classifier(site, view="sign").require_view().shot(BorrowedCamera.find(site).fresh_frame(), Cut(32))
         assert served.post("position") == {"paused": ["edge"]}
         wait_for(lambda: served.get("reading?view=sign")["best"] == "red")
         now = served.get("site")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from edge_fsdil.watching import priority
-from edge_fsdil.watching.priority import NICENESS, EngineShare, inference_running, is_learning, learning_running
+from edge_fsdil.watching.priority import INFERENCE, LEARNING, NICENESS, EngineShare
 
 LEARNER = """
 import os, sys, threading, time
@@ -31,13 +31,13 @@ def test_learning_gives_way_to_our_own_inference_alone(tmp_path, monkeypatch):
     learner.communicate()
     assert niceness == [ours] * 2
 
-    with inference_running():
-        assert not is_learning()
+    with INFERENCE.running():
+        assert not LEARNING.is_running()
         learner, niceness = start_learner()
-        assert is_learning() and niceness == [max(ours, NICENESS)] * 2
+        assert LEARNING.is_running() and niceness == [max(ours, NICENESS)] * 2
         learner.kill()
         learner.communicate()
-        assert not is_learning()
+        assert not LEARNING.is_running()
 
 
 @pytest.mark.parametrize(("idle", "share"), [(0, 0.4), (0.08, 0.2)])
@@ -46,7 +46,7 @@ def test_a_frame_loop_rests_for_a_lesson_only_if_it_lacks_idle_time(tmp_path, mo
     passed, loop = [], EngineShare()
     clock = SimpleNamespace(monotonic=lambda: sum(passed), thread_time=lambda: sum(passed), sleep=passed.append)
     monkeypatch.setattr(priority, "time", clock)
-    with learning_running():
+    with LEARNING.running():
         for _ in range(500):
             with loop.working():
                 passed.append(0.02)

@@ -11,7 +11,7 @@ from edge_fsdil import Classifier
 from edge_fsdil.cameras.landmarks import MIDDLE
 from edge_fsdil.cameras.scene import Position, Scene, landmarks_file
 from edge_fsdil.pictures.crops import prepare, to_pixels
-from edge_fsdil.pictures.frame import Frame
+from edge_fsdil.pictures.frame import Frame, Shift
 from edge_fsdil.pictures.region import Quad, Region, within
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.teaching.commands import accept
@@ -99,10 +99,13 @@ def test_unrelated_pictures_and_a_door_that_fills_the_picture_are_left_alone():
     ("x", "y", "zoom", "roll"), [(20, 0, 1, 0), (0, 0, 1.15, 0), (0, 0, 0.87, 0), (-12, 9, 1.1, 4)]
 )
 def test_a_shift_a_zoom_and_a_turn_are_undone(x, y, zoom, roll):
-    (scene := Scene()).add(scene.landmarks_of(to_pixels(yard())))
+    (scene := Scene()).add(scene.sighting(to_pixels(yard()), Shift()).seen)
     moved = yard("red", x, y, roll, seed=1, zoom=zoom)
     frame, sign = scene.steady(Frame.of(moved, 0, 0)), Region(*SIGN)
-    assert frame.doubt is None and np.abs(frame.crop(sign, 8) - prepare(yard(seed=1), 8, sign).astype(int)).mean() < 12
+    assert (
+        frame.doubt is None
+        and np.abs(frame.pixels.crop(sign, 8) - prepare(yard(seed=1), 8, sign).astype(int)).mean() < 12
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,7 +124,7 @@ def test_landmarks_of_release_0_3_keep_their_shift(tmp_path):
     older = {"rotation": 0, "tied": [[[10, 20]] * 40], "assumed": [], "shift": [1, 0, 0.05, 0, 1, 0, 0, 0]}
     file.write_text(json.dumps(older | {"source": json.loads(file.read_text())["source"]}))
     position = Position(site.setup().scene("yard"), "yard")
-    seen = [position.steady(Frame.of(yard(x=x), 0, 0), clock).shift for clock, x in enumerate((5, 9, 0))]
+    seen = [position.steady(Frame(to_pixels(yard(x=x)), 0, 0, at)).shift for at, x in enumerate((5, 9, 0))]
     assert [round(100 * each.moved(MIDDLE)[0] - 50) for each in seen] == [5, 9, 0]
 
 
@@ -129,7 +132,7 @@ def test_accepting_a_whole_picture_keeps_it_in_place(found):
     position, far = Position(found.site.setup().scene("default"), "default"), Frame.of(yard("blue", x=20), 0, 0)
     assert position.steady(far).shift.size > 0.15 and accept(position, found.site, "default", move_regions=True) == []
     frame = Position(found.site.setup().scene("default"), "default").steady(far)
-    assert found.predict(found.view.crop(frame, found.store.version().cut)).label == "blue"
+    assert found.predict(found.require_view().crop(frame, found.store.version().cut)).label == "blue"
 
 
 def test_frigates_crops_are_not_cut_again(tmp_path, tiny_dino):

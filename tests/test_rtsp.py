@@ -41,7 +41,7 @@ def test_a_stream_is_read_and_a_fresh_frame_comes_at_any_rate(server, tmp_path, 
         url = f"rtsps://127.0.0.1:{server.tls_port}/camera"
     with open_camera(url, fps=fps and 0.001) as camera:
         first = camera.latest
-        assert (first.size, color_of(first)) == ((128, 96), "green")
+        assert (first.pixels.size, color_of(first)) == ((128, 96), "green")
         fresh = camera.fresh_frame()
         assert fresh.number > first.number and color_of(fresh) == "green"
 
@@ -87,7 +87,7 @@ def test_a_freeze_is_one_loss_and_a_restart_brings_the_new_size(tmp_path, monkey
             server.stop()
             server.start().play(clip(tmp_path, "blue", scale=3))
             frame = wait_for(lambda: camera.latest)
-            assert (frame.size, color_of(frame), camera.is_lost) == ((384, 288), "blue", False)
+            assert (frame.pixels.size, color_of(frame), camera.is_lost) == ((384, 288), "blue", False)
 
 
 def test_a_silent_port_times_out(monkeypatch):

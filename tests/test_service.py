@@ -47,7 +47,7 @@ def test_teaching_through_the_api_survives_a_crash_in_learning(served, camera):
     assert served.finished_job()["status"] == "failed" and len(served.get("shots")) == 6
 
     news = []
-    served.service.table.on_row.append(lambda row: row.is_news and news.append(row.state.version))
+    served.service.table.on_row.append(lambda row: row.is_news and news.append(row.reading.version))
     served.post("learn", domain="night", method="lda")
     result = served.finished_job()["result"]
     assert result.items() >= {"activated": True, "images": 6}.items()

@@ -10,7 +10,7 @@ from PIL import Image
 
 from camera import MjpegCamera, wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.outputs.history import Change
+from edge_fsdil.outputs.history import Bounds
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.folder import SiteFolder
@@ -19,6 +19,7 @@ from edge_fsdil.teaching.held import DistinctPictures, HeldPicture, HeldPictures
 from edge_fsdil.watching.states import Reading, State, StateTable
 from edge_fsdil.web.history import timelines
 from pictures import picture
+from recorded import history
 from sites import editing, record, two_bays, write_site
 
 pytest_plugins = ["browsing"]
@@ -167,19 +168,16 @@ def test_all_that_is_held_stays_within_its_bound_at_400_views(quick_home, tmp_pa
         assert all(own.kept for own in by_view.values())
     for side in (800, 800, 800, 2000):
         pictures.freeze("yard", Frame.of(np.zeros((side, side, 3), np.uint8), 0, 0))
-        assert 0 < sum(3 * np.prod(frozen.frame.size) for frozen in pictures._frozen) <= room["frozen"]
+        assert 0 < sum(3 * np.prod(frozen.frame.pixels.size) for frozen in pictures._frozen) <= room["frozen"]
     with pytest.raises(EdgeFsdilError, match="2,000 shots"):
         pictures.add_shots([HeldPicture("0", "bays", "red", 0, None, crop.pixels) for _ in range(2001)])
     assert pictures.shots == []
 
 
-def test_a_timeline_is_bounded_and_its_totals_are_exact():
-    def event(start, end, label):
-        return Change(start, end, "gate", "yard", "gate", label, label, True, 1.0, 1)
-
-    flicker = [event(second, second + 1, ("open", "shut")[second % 2]) for second in range(40_000)]
-    late = [event(50_000, 55_000, "open"), event(55_000, 55_001, "shut"), event(55_001, 90_000, "open")]
-    (found,) = timelines([*flicker, *late], ["gate"], since=0, until=60_000)
+def test_a_timeline_is_bounded_and_its_totals_are_exact(tmp_path):
+    flicker = [("gate", ("open", "shut")[second % 2], second, second + 1) for second in range(40_000)]
+    late = [("gate", "open", 50_000, 55_000), ("gate", "shut", 55_000, 55_001), ("gate", "open", 55_001, 90_000)]
+    (found,) = timelines(history(tmp_path, [*flicker, *late]).stretches(Bounds(0, 60_000)), ["gate"], gap=100)
     assert {total.state: total.seconds for total in found.totals} == {"open": 29_999, "shut": 20_001}
     drawn = [(span.state, span.time, span.until, span.times) for span in found.spans]
     assert drawn[2:] == [("open", 50_000, 60_000, 2), ("shut", 55_000, 55_001, 1)]

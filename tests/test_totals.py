@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import random
 import time
 from collections import Counter
@@ -12,6 +14,7 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from edge_fsdil.outputs import metrics
+from edge_fsdil.outputs.history import Bounds
 from edge_fsdil.outputs.totals import Step
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.states import State, StateTable
@@ -32,9 +35,9 @@ def test_days_and_hours_follow_summer_time_and_leave_out_what_was_not_watched(tm
         ("2025-03-31", "shut", 4, 0, 20 * HOUR),
         ("2025-10-26", "open", 25, 1, 0),
     ]
-    assert log.totals(autumn + 9 * HOUR, autumn + 10 * HOUR, step=Step.day, zone=BERLIN) == days[-1:]
-    assert log.totals(-1e15, 1e15, step=Step.day, zone=BERLIN) == days
-    hours = log.totals(autumn + 1.5 * HOUR, autumn + 4 * HOUR, step=Step.hour, zone=BERLIN)
+    assert log.totals(Bounds(autumn + 9 * HOUR, autumn + 10 * HOUR), step=Step.day, zone=BERLIN) == days[-1:]
+    assert log.totals(Bounds(-1e15, 1e15), step=Step.day, zone=BERLIN) == days
+    hours = log.totals(Bounds(autumn + 1.5 * HOUR, autumn + 4 * HOUR), step=Step.hour, zone=BERLIN)
     assert [(each.period[11:], each.seconds, each.until - each.time, each.changes) for each in hours] == [
         ("01:00+02:00", HOUR, HOUR, 0),
         ("02:00+02:00", HOUR, HOUR, 0),
@@ -75,11 +78,19 @@ def test_totals_equal_a_count_minute_by_minute(tmp_path, zone, day):
             last[view] = state
         found = {
             ((each.period or "").replace(":", ""), each.view, each.state): (each.seconds, each.changes, each.unrecorded)
-            for each in log.totals(since, until, None, step, zone)
+            for each in log.totals(Bounds(since, until), step, zone)
         }
         assert found == {
             key: (seconds[key], changes[key], step and 60 * unrecorded[key[:2]]) for key in seconds | changes
         }
+
+
+@pytest.mark.parametrize("step", [None, Step.hour])
+def test_totals_make_no_call_for_each_row(tmp_path, step):
+    """A history may have 300,000, over which a loop in Python took up to three times as long."""
+    log = history(tmp_path, [("gate", ("open", "shut")[second % 2], second, second + 1) for second in range(20_000)])
+    totals = (profile := cProfile.Profile()).runcall(log.totals, step=step, zone=BERLIN)
+    assert sum(total.seconds for total in totals) == 20_000 and pstats.Stats(profile).total_calls < 5_000
 
 
 def test_the_command_and_the_routes(tmp_path, run, monkeypatch):
@@ -100,7 +111,7 @@ def test_the_command_and_the_routes(tmp_path, run, monkeypatch):
     assert run(*events, "--json").json == {"left": {"shut": 60, "=open": 400 * HOUR - 60}}
 
     (app := FastAPI()).include_router(routes.routes)
-    app.state.service = SimpleNamespace(table=StateTable(SiteFolder(site, {})), outputs=SimpleNamespace(events=log))
+    app.state.service = SimpleNamespace(table=StateTable(SiteFolder(site, {})), outputs=SimpleNamespace(history=log))
     query = {"since": "0", "by": "day", "zone": "Europe/Berlin"}
     assert TestClient(app).get("/totals", params=query).json() == lines
     assert TestClient(app).get("/totals.csv", params=query).content.decode() == sheet

@@ -3,12 +3,14 @@ from contextlib import closing
 
 import pytest
 
+import sites
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
 from edge_fsdil.classifier.answering import BELOW_LEAST, Demands
-from edge_fsdil.outputs import mqtt_state
+from edge_fsdil.outputs import mqtt
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.states import Debouncer, State
+from pictures import picture
 from services import Mosquitto, Receiver, Running
 from sites import write_site
 from staged import Listener
@@ -17,7 +19,7 @@ from staged import write_site as write_staged_site
 
 @pytest.fixture
 def broker(tmp_path, monkeypatch):
-    monkeypatch.setattr(mqtt_state, "_SETTLE_SECONDS", 0.1)
+    monkeypatch.setattr(mqtt, "_SETTLE_SECONDS", 0.1)
     with Mosquitto(tmp_path) as running:
         yield running
 
@@ -65,11 +67,11 @@ def test_a_least_confidence_reaches_every_output_and_follows_its_class(home, cam
         assert not any(change["label"] == "prey" for change in receiver.taken)
 
     classifier = Classifier(home)
-    assert classifier.view.least_confidence == {"prey": 1}
+    assert classifier.require_view().least_confidence == {"prey": 1}
     classifier.rollback()
-    assert (classifier.view.least_confidence, classifier.view.on_class) == ({"red": 1}, "red")
+    assert (classifier.require_view().least_confidence, classifier.require_view().on_class) == ({"red": 1}, "red")
     classifier.remove_class("red")
-    assert (classifier.view.least_confidence, classifier.view.device_class) == ({}, None)
+    assert (classifier.require_view().least_confidence, classifier.require_view().device_class) == ({}, None)
 
 
 def test_commands_over_mqtt(home, tmp_path, camera, broker):
@@ -125,3 +127,22 @@ def test_commands_over_mqtt(home, tmp_path, camera, broker):
 
             site.remove_reading("gas")
             wait_for(lambda: not any("gas" in topic for topic in heard.kept("") if not topic.endswith("/set")))
+
+
+def test_of_views_with_one_region_only_the_thresholds_that_they_share_hold_when_none_is_named(home, tmp_path):
+    site, red = sites.write_site(tmp_path / "site", 0, home), picture("red", seed=9)
+
+    def labels(left, right):
+        """For the left view, and for none."""
+        with sites.editing(site) as (_, views):
+            for name, own in (("left", left), ("right", right)):
+                views[name] = {"camera": "yard", "classifier": "bays"} | own
+        return [Classifier(site, view=view).predict(red).label for view in ("left", None)]
+
+    strict, wary = {"unknown_threshold": 1e-6}, {"least_confidence": {"red": 1.0}}
+    assert labels({}, {}) == ["red", "red"]
+    for demand in (strict, wary):
+        assert labels(demand, {}) == [None, "red"]
+        assert labels({}, demand) == ["red", "red"]
+        assert labels(demand, demand) == [None, None]
+    assert labels(wary | strict, wary) == [None, None]

@@ -26,7 +26,7 @@ import tomlkit
 
 from edge_fsdil import Classifier, Site
 from edge_fsdil.model.backbone import SMALL_BACKBONE
-from edge_fsdil.outputs.history import Change, History
+from edge_fsdil.outputs.history import Bounds, Change, History
 from edge_fsdil.pictures.drawn import STATES, gate_picture
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -177,7 +177,7 @@ class Soak:
         self.rows |= {(event.time, event.state) for event in self.history.events()}
 
     def has_every_state(self) -> bool:
-        recorded = iter(event.state for event in self.history.events(view=self.gate))
+        recorded = iter(event.state for event in self.history.stream(Bounds(view=self.gate)))
         return all(state in recorded for state in self.states)  # in their order
 
     def undelivered(self) -> int:

@@ -143,14 +143,10 @@ class CameraSettings:
     fps: float | None = None  # the most looks per second that anyone wants
     size: tuple[int, int] | None = None  # the width and height to ask of a USB or CSI camera
     rate: float | None = None  # the frames per second to ask of it
-    rotation: int = 0  # degrees clockwise
+    rotation: int = 0  # degrees clockwise, a multiple of 90
     warmup: float = 2.0  # the most seconds to wait for a USB or CSI camera's exposure to settle
     timeout: float = 3.0  # seconds without a frame, after which the camera is lost
     home_assistant: HomeAssistant | None = None  # the site's, for a camera that is one of its entities
-
-    def __post_init__(self) -> None:
-        if self.rotation not in (0, 90, 180, 270):
-            raise EdgeFsdilError(f"A camera cannot be turned by {self.rotation} degrees.", "Give 0, 90, 180 or 270.")
 
     @property
     def open_seconds(self) -> float:
@@ -195,6 +191,13 @@ class CameraSettings:
             cure = "Look up the path of its stream in its manual."
             return address.unavailable(f"has nothing at this path (status {status})", cure)
         return address.unavailable("reports an error of its own", "Close other programs that watch it, or restart it.")
+
+
+@dataclass(frozen=True)
+class ListedCamera:
+    name: str
+    source: str  # as `CameraAddress.parse_live` takes it, without a login
+    available: bool = True
 
 
 def redact(url: str) -> str:

@@ -76,6 +76,13 @@ class Camera:
                 self._changed.wait(_HURRY_SECONDS / 2)
             return self.latest
 
+    def one_fresh_frame(self) -> Frame:
+        """After which a camera that is polled rests again."""
+        try:
+            return self.fresh_frame()
+        finally:
+            self.schedule.hurry(0)
+
     def close(self) -> None:
         self.schedule.close()
         with self._changed:

@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from edge_fsdil.cameras.address import LEAST_READ_SECONDS, OPEN_SECONDS, CameraSettings
+from edge_fsdil.cameras.address import LEAST_READ_SECONDS, OPEN_SECONDS, CameraSettings, ListedCamera
 from edge_fsdil.cameras.schedule import FrameSchedule, Reader
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
@@ -40,15 +40,10 @@ _BACKLOG_SECONDS = 0.2
 log = logging.getLogger(__name__)
 
 
-class FoundCamera(NamedTuple):
-    source: str  # as `CameraAddress.parse_live` takes it
-    name: str
-
-
-def find_cameras() -> list[FoundCamera]:
+def find_cameras() -> list[ListedCamera]:
     """The USB and CSI cameras of this device. None of them is started, so one that is in use is not disturbed."""
     stable = {link.resolve().name: str(link) for link in _STABLE_NAMES.glob("*")}
-    found: list[FoundCamera] = []
+    found: list[ListedCamera] = []
     for device in sorted(_VIDEO_DEVICES.glob("video*"), key=lambda path: name_order(path.name)):
         try:
             name = (device / "name").read_text(errors="replace").strip()
@@ -56,9 +51,9 @@ def find_cameras() -> list[FoundCamera]:
             continue
         if name.startswith("vi-output"):  # a Jetson's raw sensor, which only Argus makes a picture of
             sensors = sum(camera.source.startswith("csi") for camera in found)
-            found.append(FoundCamera(f"csi://{sensors}", name.removeprefix("vi-output").strip(", ")))
+            found.append(ListedCamera(name.removeprefix("vi-output").strip(", "), f"csi://{sensors}"))
         elif _gives_pictures(_NODES / device.name):
-            found.append(FoundCamera(stable.get(device.name, f"/dev/{device.name}"), name))
+            found.append(ListedCamera(name, stable.get(device.name, f"/dev/{device.name}")))
     return found
 
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from edge_fsdil.cameras.address import CameraSettings, HomeAssistant, LoginError, redact
+from edge_fsdil.cameras.address import CameraSettings, HomeAssistant, ListedCamera, LoginError, redact
 from edge_fsdil.cameras.pinning import pin_path
 from edge_fsdil.cameras.schedule import FrameSchedule, Reader
 from edge_fsdil.cameras.web_cameras import MOST_BYTES, WebCamera
@@ -34,13 +34,6 @@ Answer = TypeVar("Answer")
 
 class _AnswerError(EdgeFsdilError):
     """The hub answered, but not with what was asked for."""
-
-
-@dataclass(frozen=True)
-class ListedCamera:
-    name: str
-    source: str  # without the login
-    available: bool
 
 
 class _HubCamera(WebCamera, ABC):

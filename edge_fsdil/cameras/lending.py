@@ -99,6 +99,8 @@ class Lender(ThreadingUnixStreamServer):
 
 
 class BorrowedCamera:
+    """Nothing is held between two frames."""
+
     def __init__(self, folder: Path, name: str, offer: _Offer) -> None:
         self._folder, self._name, self._offer, self.address = folder, name, offer, offer.address
 
@@ -121,9 +123,6 @@ class BorrowedCamera:
             raise EdgeFsdilError(*lent.failure)
         pixels = ArrayPixels(np.frombuffer(lent.pixels, np.uint8).reshape(lent.shape))
         return Frame(pixels, lent.number, lent.time, shift=lent.shift, doubt=lent.doubt)
-
-    def close(self) -> None:
-        """Nothing is held between two frames."""
 
 
 FrameSource = Camera | BorrowedCamera

@@ -120,10 +120,6 @@ class Scene:
         way = np.abs(shift.moved(MIDDLE) - self.accepted.moved(MIDDLE)).max()
         return bool(way > (_FURTHEST if self.regions else _FURTHEST_WHOLE))
 
-    def landmarks_of(self, pixels: Pixels) -> Landmarks:
-        """Of a whole picture, which has been turned already."""
-        return Landmarks.of(self._grey(pixels), self.rotation)
-
     def sighting(self, pixels: Pixels, last: Shift) -> Sighting:
         grey = self._grey(pixels)
         found = self._search(Landmarks.of(grey, self.rotation), _aspect(pixels), last)
@@ -170,7 +166,7 @@ class Scene:
         for chosen in (evenly(len(labels), _PROBED), np.arange(len(labels))):
             for at in {*chosen.tolist()} - seen.keys():
                 pixels = picture_at(at)
-                seen[at], aspect = self.landmarks_of(pixels), _aspect(pixels)
+                seen[at], aspect = Landmarks.of(self._grey(pixels), self.rotation), _aspect(pixels)
             references = (seen[chosen[at]].outside(self.regions) for at in evenly(len(chosen), _REFERENCES))
             tries = [(own, {at: own.find_in(seen[at], aspect, Shift()) for at in seen}) for own in references]
             reference, tried = max(tries, key=lambda each: sum(map(bool, each[1].values())))
@@ -276,9 +272,8 @@ class Position:
         self._thumbnail: Array | None = None
         self._strange: tuple[float, Landmarks] | None = None  # since when an unrecognised scene has kept still
 
-    def steady(self, frame: Frame, clock: float | None = None) -> Frame:
-        if clock is None:
-            clock = time.monotonic() if frame.offset is None else frame.offset
+    def steady(self, frame: Frame) -> Frame:
+        clock = time.monotonic() if frame.offset is None else frame.offset
         with self.lock:
             if not 0 <= clock - self._checked_at < _CHECK_SECONDS or self._is_torn:
                 self._check(frame.pixels, clock)

@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -35,7 +34,7 @@ def capture(classifier: Classifier, names: list[str], count: int | None, countdo
         )
     taken: _ShotsByClass = {}
     waiting, cut = list(names), classifier.store.version().cut
-    with closing(open_camera(classifier.site, classifier.require_view().camera)) as source:
+    with open_camera(classifier.site, classifier.require_view().camera) as source:
         while waiting:
             name = waiting.pop(0)
             if _is_ready(name, countdown):

@@ -4,7 +4,6 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +11,6 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Exit, Option
 
 from edge_fsdil import Classifier, Correction, EdgeFsdilError, LearnResult
-from edge_fsdil.api import framing_of
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.cli import guided, options
 from edge_fsdil.cli.classifier import status_lines
@@ -26,9 +24,9 @@ from edge_fsdil.pictures.folders import read_class, read_examples
 from edge_fsdil.pictures.labels import read_class_list
 from edge_fsdil.prompts.methods import method_for
 from edge_fsdil.site.config import choose_name
-from edge_fsdil.site.flags import flags_of
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.labelled import crop_views, labelled_views
+from edge_fsdil.site.scoring import flags_of
 from edge_fsdil.versions.store import Home
 from edge_fsdil.watching.capture import open_camera, remember_camera, require_real_picture
 from edge_fsdil.watching.priority import behind_inference
@@ -103,8 +101,8 @@ class Source(Running):
         site, given = self.find()
         setup = site.setup()
         name, home = site.choose_classifier(given, self.view)
-        views = [view for view in setup.views.values() if view.home == home]
-        if self.camera is not None and not setup.is_flat:
+        views = setup.views_using(home)
+        if site.named_camera is not None:
             views = [view for view in views if view.camera == choose_name(self.camera, setup.cameras, "camera")]
         if self.view is None and len(views) != 1 and Home(self.folder).path.resolve() == home:
             return site, name, None
@@ -171,7 +169,7 @@ def init(start: Start, running: Running, folder: From = None, camera: Camera = N
     if start.names is None and folder is None:
         raise BadParameter("Name the classes with --classes, --classes-file or --from.")
     site, name = running.find(camera=camera)
-    if camera is not None and not site.setup().is_flat:
+    if site.named_camera is not None:
         raise BadParameter("This site names its cameras in site.toml, so leave --camera out.")
     classifier = start.create(site, list(read_examples(folder).learn) if folder else [], classifier=name)
     if camera is not None:
@@ -227,14 +225,14 @@ def _lesson_through_view(learning: LearningDomain, start: Start, lesson: Lesson)
     site, name, view = learning.locate()
     if site.setup().is_flat:
         at_most_one(camera=learning.camera, from_=learning.from_)
-    folder, region = learning.from_, framing_of(site.setup(), site.homes()[name], view)[0].unturned_region
+    folder, region = learning.from_, site.setup().sight(site.homes()[name], view).framing.unturned_region
     found, split, untaught = read_examples(folder, region, are_mirrored=learning.mirrored) if folder else ({}, {}, {})
     pictures, rest = choose_shots(learning.wanted(found), learning.shots, learning.seed)
     spare = {label: own[:_MOST_HELD_OUT] for label, own in rest.items() if own}
     held_out = learning.wanted(split) or spare.copy()
     if learning.check:
         checks = read_examples(learning.check, region)
-        held_out, untaught = checks.check or checks.learn, checks.untaught
+        held_out, untaught = checks.held_out, checks.untaught
 
     classifier = start.open(site, name, view, list(found))
     names, version = learning.class_names(classifier, found), classifier.store.version()
@@ -281,7 +279,7 @@ def _teach(source: Source, classifier: Classifier, lesson: Lesson, untaught: _By
         note(f"Teaching the classifier {classifier.name!r}.")
     try:
         with progress_bar() as progress:
-            result = classifier.teach(lesson, progress, tell_first)
+            result = classifier.teach(classifier.prepare(lesson), progress, tell_first)
     finally:  # also after Ctrl-C in the second phase
         if source.camera is not None:
             remember_camera(classifier.site, is_chosen=True)
@@ -346,7 +344,7 @@ def correct(
     if path:
         crop = classifier.framing.crop(path, version.cut)
     else:
-        with closing(open_camera(classifier.site, classifier.require_view().camera)) as camera:
+        with open_camera(classifier.site, classifier.require_view().camera) as camera:
             require_real_picture(frame := camera.fresh_frame(), camera.address)
         crop = classifier.require_view().shot(frame, version.cut)
     if is_new:

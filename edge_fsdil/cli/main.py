@@ -11,7 +11,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from edge_fsdil.cli import classifier, demo, learn, measure, outputs, score, versions, watch
+from edge_fsdil.cli import classifier, demo, learn, measure, outputs, score, watch
 from edge_fsdil.cli.options import with_groups
 from edge_fsdil.cli.terminal import Notices, note, say
 from edge_fsdil.core.errors import EdgeFsdilError, cure_for, summarize
@@ -32,8 +32,8 @@ def _add(group: Typer, *commands: Callable[..., None]) -> None:
 
 
 _add(app, demo.demo, learn.init, learn.learn, learn.correct, watch.infer, score.score, score.explain, watch.serve)
-_add(app, classifier.status, versions.history, versions.rollback, versions.save, versions.load, versions.merge)
-_add(app, versions.export, outputs.events, outputs.publish, outputs.retire)
+_add(app, classifier.status, classifier.history, classifier.rollback, classifier.save, classifier.load)
+_add(app, classifier.merge, classifier.export, outputs.events, outputs.publish, outputs.retire)
 _add(app, measure.evaluate, measure.bench, measure.doctor)
 _add(roi, classifier.set_region, classifier.show_region, classifier.clear_region)
 _add(classes, learn.add_class, classifier.remove_class, classifier.rename_class, classifier.threshold_of_class)

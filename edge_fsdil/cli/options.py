@@ -7,20 +7,18 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from edge_fsdil import Classifier
 from edge_fsdil.cli.terminal import emit, note, say
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
-from edge_fsdil.site.config import Config
+from edge_fsdil.site.config import Config, EngineName, Precision
 from edge_fsdil.site.folder import SiteFolder
 
 NOT_ACTIVATED = 3  # the exit code
 
-_EngineName = Literal["auto", "tensorrt", "openvino", "onnxruntime", "torch"]
-_Precision = Literal["auto", "fp32", "fp16", "bf16", "int8"]
 _CAMERAS = "An index, /dev/videoN, csi://N, rtsp://…, http://…, homeassistant://…, frigate://…, a video"
 _BACKBONES = "An open_clip NAME/TAG, DINOv2, an ImageNet ViT or a folder"
 _TABLES = "of frame, view and label for whole frames in --from, or of start, end and label for a video"
@@ -52,8 +50,8 @@ class Group:
 
 @dataclass
 class Engines(Group):
-    engine: Annotated[_EngineName | None, Option(help="Default: auto, the best that passes its check.")] = None
-    precision: Annotated[_Precision | None, Option(help="Default: auto. Learning never uses int8.")] = None
+    engine: Annotated[EngineName | None, Option(help="Default: auto, the best that passes its check.")] = None
+    precision: Annotated[Precision | None, Option(help="Default: auto. Learning never uses int8.")] = None
     device_config: Annotated[
         str | None, Option(help="A name from device_configs/, or a TOML file. Default: detected.")
     ] = None

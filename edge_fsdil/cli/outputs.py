@@ -1,6 +1,7 @@
 """events, publish and retire: the history of states, and the broker."""
 
 import json
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from edge_fsdil import EdgeFsdilError
 from edge_fsdil.cli.options import Broker, Csv, Fleet, Where, Which, at_most_one
 from edge_fsdil.cli.terminal import emit, note, say, table
 from edge_fsdil.core.names import find_name, quoted
-from edge_fsdil.outputs.history import Change, History, parse_since
+from edge_fsdil.outputs.history import Bounds, Change, History, parse_since
 from edge_fsdil.outputs.spreadsheet import local_time
 from edge_fsdil.outputs.totals import StateTotal, Step, totals_as_csv
 from edge_fsdil.site.folder import SiteFolder
@@ -40,21 +41,21 @@ def events(
     views = dict.fromkeys([*history.views(), *site.setup().views])
     if view is not None:
         view = find_name(view, views, "view")
-    query = (None if since is None else parse_since(since), None if until is None else parse_since(until), view)
+    bounds = Bounds(0 if since is None else parse_since(since), math.inf if until is None else parse_since(until), view)
     totals = totals or by is not None
     if csv:
-        sys.stdout.buffer.writelines(totals_as_csv(history.totals(*query, by), by) if totals else history.csv(*query))
+        sys.stdout.buffer.writelines(totals_as_csv(history.totals(bounds, by), by) if totals else history.csv(bounds))
     elif where.as_json and by:
-        sys.stdout.writelines(f"{json.dumps(vars(total))}\n" for total in history.totals(*query, by))
+        sys.stdout.writelines(f"{json.dumps(vars(total))}\n" for total in history.totals(bounds, by))
     elif where.as_json and totals:
-        emit(history.durations(*query))
+        emit(history.durations(bounds))
     elif where.as_json:
-        for change in history.stream(*query):
+        for change in history.stream(bounds):
             emit(change)
     elif totals:
-        _show_totals(history.totals(*query, by), by)
+        _show_totals(history.totals(bounds, by), by)
     else:
-        _show_changes(history.stream(*query), with_view=len(views) > 1)
+        _show_changes(history.stream(bounds), with_view=len(views) > 1)
 
 
 def _show_changes(changes: Iterable[Change], with_view: bool) -> None:
@@ -113,7 +114,7 @@ def publish(which: Which, joining: Fleet) -> None:
     for name in [site.choose_classifier(which.classifier)[0]] if which.classifier else taught:
         fleet = fleets.fleet_of(config.fleet, name)
         try:
-            done = fleets.publish(config, fleet, homes[name], Device.of(config, site.path).name)
+            done = fleets.publish(config, fleet, homes[name], Device(config, site.path).name)
         except EdgeFsdilError as error:  # the site's other classifiers have fleets of their own
             note(f"Error: {error}")
             has_failed = True
@@ -140,6 +141,6 @@ def retire(
     config = site.setup().config
     if not config.mqtt:
         raise EdgeFsdilError("There is no broker to remove the device from.", "Give --mqtt URL.")
-    device = devices.Device.of(config, site.path)
-    topics = devices.retire(device, config, force)
+    device = devices.Device(config, site.path)
+    topics = devices.retire(device, force)
     where.report({"name": device.name, "topics": topics}, f"Removed {device.name!r} and its {topics} topics.")

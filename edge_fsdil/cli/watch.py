@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 from typing import Annotated
@@ -17,13 +17,12 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from edge_fsdil import EdgeFsdilError, Reading
-from edge_fsdil.cameras.address import CameraAddress
 from edge_fsdil.cli.options import Camera, Engines, Fleet, Where, at_most_one
 from edge_fsdil.cli.terminal import emit, note, queued_output, say
 from edge_fsdil.core.names import name_order, quoted
 from edge_fsdil.meters.meters import Meters, MeterState
 from edge_fsdil.outputs.spreadsheet import as_csv
-from edge_fsdil.pictures.playback import listed_files
+from edge_fsdil.pictures.folders import listed_files
 from edge_fsdil.pictures.video import is_video
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.frame_loop import FrameLoop
@@ -65,8 +64,7 @@ def infer(
     csv: Annotated[bool, Option("--csv", help="Print a video's states, with their times, as CSV.")] = False,
 ) -> None:
     """Classify files or live cameras, following each new version as it becomes active."""
-    is_address = watching.camera is not None and (SiteFolder(watching.folder, {}, needs_view=True).setup().is_flat)
-    if paths and is_address:
+    if paths and watching.camera is not None and SiteFolder(watching.folder, {}, needs_view=True).setup().is_flat:
         raise BadParameter("Give paths or --camera, not both.")
     at_most_one(csv=csv, json=watching.as_json)
     if csv and not (paths and len(paths) == 1 and is_video(*listed_files(paths)[:1])):
@@ -81,7 +79,7 @@ def infer(
 
     try:
         with (
-            closing(FrameLoop(site, camera=None if is_address else watching.camera)) as loop,
+            closing(FrameLoop(site, site.named_camera)) as loop,
             closing(Meters(loop.table, is_live=not paths)) as meters,
         ):
             if paths:
@@ -105,9 +103,10 @@ def infer(
 def _watch(loop: FrameLoop, frames: int | None) -> Iterator[Reading]:
     loop.start()
     if len(loop.table.setup.cameras) == 1:  # with others, it goes on without one that cannot be opened
-        next(iter(loop.cameras.values())).wait_until_open()
+        next(iter(loop.feeds.values())).camera.wait_until_open()
     yield from loop.watch(frames)
-    if lost := loop.unfinished(frames):
+    short = {name: feed for name, feed in loop.feeds.items() if feed.tracks and feed.frames_taken != frames}
+    if lost := [name for name, feed in short.items() if feed.camera.is_lost]:
         raise EdgeFsdilError(f"There were too few frames from {quoted(lost)}.", "See the warnings above.")
 
 
@@ -171,7 +170,7 @@ class _Printer:
             best = f"{found.best} {found.confidence:.0%}"
             state = best if reading.held.label == found.best else f"{state} (best: {best})"
             rate = f", camera {reading.camera_fps:g} fps" if reading.camera_fps else ""
-            figures = f"  (version {reading.version}, {reading.latency_ms:.0f} ms{rate}{_never_taught(found.untaught)})"
+            figures = f"  (version {reading.version}, {reading.latency_ms:.0f} ms{rate}{_never_taught(reading)})"
         return f"{self._when(reading)}  {_verdict(self.table, reading.view, state, reading.reason)}{figures}"
 
 
@@ -188,7 +187,8 @@ def _verdict(table: StateTable, view: str, state: str, reason: str | None) -> st
     return words if len(table.setup.views) == 1 else f"{view}  {words}"
 
 
-def _never_taught(classes: tuple[str, ...]) -> str:
+def _never_taught(reading: Reading) -> str:
+    classes = reading.prediction and reading.prediction.untaught
     return f"; never taught: {quoted(classes, 4)}" if classes else ""
 
 
@@ -215,19 +215,18 @@ def serve(
         return
     if phone and serving.host is None and is_loopback(site.setup().config.host):
         site = SiteFolder(serving.folder, serving.settings | {"host": "0.0.0.0"})
-    if not site.setup().is_flat:
-        _start_site(site, serving.camera)
+    site.start()
     if phone and not site.setup().config.token:  # it is stored, so that a phone stays paired after a restart
         site.set_setting("token", secrets.token_urlsafe(18))
     site = SiteFolder(serving.folder, site.flags)
 
     def print_news(row: Row) -> None:
         if row.is_news:
-            now = row.state
-            when = time.strftime("%F %T", time.localtime(now.time))
-            verdict = _verdict(service.table, now.view, now.state, now.reason)
-            line = f"{when}  {verdict}  (version {now.version}{_never_taught(now.untaught)})"
-            tell(json.dumps(asdict(now)) if serving.as_json else line)
+            reading = row.reading
+            when = time.strftime("%F %T", time.localtime(reading.time))
+            verdict = _verdict(service.table, reading.view, reading.state, row.state.reason)
+            line = f"{when}  {verdict}  (version {reading.version}{_never_taught(reading)})"
+            tell(json.dumps(row.as_json()) if serving.as_json else line)
 
     def print_meter(state: MeterState) -> None:
         tell(json.dumps(state.as_json()) if serving.as_json else f"{time.strftime('%F %T')}  {_meter_line(state)}")
@@ -245,20 +244,3 @@ def serve(
         for line in lines:
             log.info("%s", line)
         service.run()
-
-
-def _start_site(site: SiteFolder, camera: str | None) -> None:
-    """Write a first site.toml. A camera given to a new site becomes its first, and may be given at every start."""
-    address = None if camera is None else CameraAddress.parse(camera)
-    if not site.has_site_file:
-        with site.editing():
-            pass
-    known = [settings.address for settings in site.setup().cameras.values()]
-    if address is not None and known and address not in known:
-        raise EdgeFsdilError(
-            f"The site in {site.path} has other cameras than {address}.",
-            "Leave --camera out, and add the camera on the page or in site.toml.",
-        )
-    if address is not None and not known:
-        with site.editing() as (cameras, _):
-            cameras["camera"] = {"source": address.target, "fps": 2}

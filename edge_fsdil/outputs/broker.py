@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -30,24 +31,25 @@ def topic_level(name: str) -> str:
     return name if plain == name else f"{plain}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
 
 
-def broker_address(config: Config) -> tuple[str, int]:
-    try:
-        scheme, _, rest = (config.mqtt or "").partition("://")
-        url = urlsplit(f"//{rest.rpartition('@')[2]}")  # the last one, since passwords are seldom escaped
-        usual_port = _PORTS[scheme]
-        if url.hostname and url.hostname.encode("idna"):
-            return url.hostname, url.port or usual_port
-    except (KeyError, ValueError):
-        pass
-    raise EdgeFsdilError(
-        "The broker's address is not understood.", "Write mqtt://[user:password@]host[:port], or mqtts:// for TLS."
-    )
-
-
 class _Connection:
     def __init__(self, config: Config, client_id: str, protocol: MQTTProtocolVersion) -> None:
-        self.address, self.host_and_port = redact(config.mqtt or ""), broker_address(config)
-        self.client = _client(config, client_id, protocol)
+        scheme, _, rest = (config.mqtt or "").partition("://")
+        login, _, place = rest.rpartition("@")  # the last one, since passwords are seldom escaped
+        self.address, self.host_and_port = redact(config.mqtt or ""), _host_and_port(scheme, place)
+        is_clean = False if client_id else None
+        self.client = Client(CallbackAPIVersion.VERSION2, client_id, clean_session=is_clean, protocol=protocol)
+        user, _, password = login.partition(":")
+        if user:
+            self.client.username_pw_set(unquote(user), config.mqtt_password or unquote(password) or None)
+        if scheme == "mqtts":
+            try:
+                self.client.tls_set(config.mqtt_ca)
+            except OSError as error:
+                raise EdgeFsdilError(
+                    f"Cannot use the certificate {config.mqtt_ca}: {summarize(error)}.", "Give a PEM file as mqtt_ca."
+                ) from error
+        elif config.mqtt_ca:
+            raise EdgeFsdilError("mqtt_ca is set, but the broker's address asks for no TLS.", "Write it as mqtts://….")
         self.connected = threading.Event()
         self._answered, self._subscriptions = set[int](), set[str]()
         self.client.on_unsubscribe = lambda client, userdata, number, *_: self._answered.add(number)
@@ -217,21 +219,11 @@ class OneShotClient(_Connection):
             self._trouble = "the connection ended" if is_vague else f"it answers {str(reason)!r}"
 
 
-def _client(config: Config, client_id: str, protocol: MQTTProtocolVersion) -> Client:
-    client = Client(
-        CallbackAPIVersion.VERSION2, client_id, clean_session=False if client_id else None, protocol=protocol
+def _host_and_port(scheme: str, place: str) -> tuple[str, int]:
+    with suppress(KeyError, ValueError):
+        url, usual_port = urlsplit(f"//{place}"), _PORTS[scheme]
+        if url.hostname and url.hostname.encode("idna"):
+            return url.hostname, url.port or usual_port
+    raise EdgeFsdilError(
+        "The broker's address is not understood.", "Write mqtt://[user:password@]host[:port], or mqtts:// for TLS."
     )
-    scheme, _, rest = (config.mqtt or "").partition("://")
-    user, _, password = rest.rpartition("@")[0].partition(":")
-    if user:
-        client.username_pw_set(unquote(user), config.mqtt_password or unquote(password) or None)
-    if scheme == "mqtts":
-        try:
-            client.tls_set(config.mqtt_ca)
-        except OSError as error:
-            raise EdgeFsdilError(
-                f"Cannot use the certificate {config.mqtt_ca}: {summarize(error)}.", "Give a PEM file as mqtt_ca."
-            ) from error
-    elif config.mqtt_ca:
-        raise EdgeFsdilError("mqtt_ca is set, but the broker's address asks for no TLS.", "Write it as mqtts://….")
-    return client

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import re
 import sqlite3
@@ -11,12 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
+from edge_fsdil.core.names import name_order
 from edge_fsdil.outputs.spreadsheet import as_csv, local_time
-from edge_fsdil.outputs.totals import Calendar, StateTotal, Step, Stretch, add_up, state_name
+from edge_fsdil.outputs.totals import Kind, StateTotal, Step, Stretches, add_up, whole_periods
+from edge_fsdil.watching.states import State
 
 VIEWS = ""  # the scope of views' names; that of a class's name is its classifier
 HEARTBEAT_SECONDS = 30  # how often the recorder syncs that it is alive; more often would wear out an SD card
@@ -49,14 +55,15 @@ _MIGRATIONS = [  # each leads to the next format
     """,
     "ALTER TABLE events ADD reason TEXT;",
 ]
-# A state that has not ended is known to have lasted up to `:end`.
-_WHEN_AND_WHAT = """
-    id, time, coalesce(until, max(time, :end)), pauses, (SELECT name FROM names WHERE names.id = view),
-    (SELECT name FROM names WHERE names.id = label), available
+# Columns. A state that has not ended is known to have lasted up to `:end`.
+_WHEN = "id, pauses, time, coalesce(until, max(time, :end))"
+_DETAILS = """
+    (SELECT name FROM names WHERE names.id = view), camera, classifier, (SELECT name FROM names WHERE names.id = label),
+    available, confidence, version, until IS NULL AND :is_live, reason
 """
-_DETAILS = "camera, classifier, confidence, version, until IS NULL AND :is_live, reason"
-# A view's first row is no change, and nor is one that repeats the state before it for another reason.
-_IS_CHANGE = """(
+_IDS = 1 << 26  # more names than a history will hold
+# A code for the view and its state, and whether that is a change: a first row is none, nor is one for a new reason.
+_NUMBERS = f"""view * {_IDS} + coalesce(label + 1, available), (
     SELECT label IS NOT events.label OR available != events.available FROM events AS earlier
     WHERE view = events.view AND id < events.id ORDER BY id DESC LIMIT 1
 ) IS 1"""
@@ -82,14 +89,21 @@ class Change:
     pauses: tuple[tuple[float, float], ...] = ()  # from when to when it was not watched, and found unchanged after
     reason: str | None = None  # why it is unknown or unavailable
 
-    def stretches(self, since: float = 0, until: float = float("inf")) -> list[tuple[float, float]]:
-        """From when to when it was seen, within those bounds."""
-        clipped = ((max(start, since), min(end, until)) for start, end in _between(self.time, self.until, self.pauses))
-        return [(start, end) for start, end in clipped if start <= end]
-
     @property
     def seconds(self) -> float:
-        return sum(end - start for start, end in self.stretches())
+        """For which it was seen."""
+        return self.until - self.time - sum(back - left for left, back in self.pauses)
+
+
+class Bounds(NamedTuple):
+    """Which of the history is wanted. That begins with the states that were in force at `since`."""
+
+    since: float = 0
+    until: float = math.inf
+    view: str | None = None  # None: all
+
+
+ALL = Bounds()
 
 
 class History:
@@ -99,61 +113,55 @@ class History:
         self.path, self.lock_path = folder / "events.sqlite", folder / ".events.lock"
         self.pulse_path = folder / ".events.pulse"
 
-    def events(
-        self, since: float | None = None, until: float | None = None, view: str | None = None, limit: int | None = None
-    ) -> list[Change]:
-        """Oldest first, beginning with the states that were in force at `since`. A limit keeps the newest."""
-        if limit is None:
-            return list(self.stream(since, until, view))
-        newest = self._rows(f"{_WHEN_AND_WHAT}, {_DETAILS}", since, until, view, f"ORDER BY id DESC LIMIT {limit:d}")
+    def events(self, bounds: Bounds = ALL, limit: int = -1) -> list[Change]:
+        """Oldest first. A limit keeps the newest."""
+        newest = self._rows(f"{_WHEN}, {_DETAILS}", bounds, f"ORDER BY id DESC LIMIT {limit:d}")
         return [_change(row) for row in reversed(newest)]
 
-    def stream(
-        self, since: float | None = None, until: float | None = None, view: str | None = None
-    ) -> Iterator[Change]:
-        """The same events, without holding them all in memory."""
-        return map(_change, self._pages(_DETAILS, since, until, view))
+    def stream(self, bounds: Bounds = ALL) -> Iterator[Change]:
+        """All of them, without holding them in memory."""
+        return (_change(row) for page in self._pages(_DETAILS, bounds) for row in page)
 
-    def totals(
-        self,
-        since: float | None = None,
-        until: float | None = None,
-        view: str | None = None,
-        step: Step | None = None,
-        zone: tzinfo | None = None,
-    ) -> list[StateTotal]:
+    def stretches(self, bounds: Bounds) -> Stretches:
+        """Cut to the bounds. Only numbers are fetched, which is several times quicker than `stream`."""
+        parts = [np.empty((0, 4))]
+        for page in self._pages(_NUMBERS, bounds):
+            rows = [row[2:] for row in page if not row[1]]
+            for _, pauses, start, end, code, is_change in (row for row in page if row[1]):
+                edges = [start, *chain(*json.loads(pauses)), end]
+                rows += [(edges[at], edges[at + 1], code, is_change and not at) for at in range(0, len(edges), 2)]
+            parts.append(np.array(rows, float))
+        times, ends, codes, are_changes = np.concatenate(parts).T
+        are_changes = (are_changes > 0) & (bounds.since <= times) & (times < bounds.until)
+        times, ends = np.maximum(times, bounds.since), np.minimum(ends, bounds.until)
+        counts, names = (times < ends) | are_changes, dict(self._select("SELECT id, name FROM names"))
+        codes, places = np.unique(codes[counts], return_inverse=True)
+        found = [_kind(int(code), names) for code in codes]
+        order = sorted(range(len(found)), key=lambda at: (name_order(found[at].view), name_order(found[at].state)))
+        own = np.argsort(order)[places]
+        return Stretches([found[at] for at in order], own, times[counts], ends[counts], are_changes[counts])
+
+    def totals(self, bounds: Bounds = ALL, step: Step | None = None, zone: tzinfo | None = None) -> list[StateTotal]:
         """Hours and days are whole ones, of the `zone` or else of this device."""
-        since, until = since or 0, float("inf") if until is None else until
-        calendar = Calendar(step, zone) if step else None
-        since, until = (since, until) if calendar is None else calendar.widened(since, until)
-        return add_up(self._stretches(since, until, view), since, until, calendar)
+        if step:
+            bounds = Bounds(*whole_periods(bounds.since, bounds.until, step, zone), bounds.view)
+        return add_up(self.stretches(bounds), step, zone)
 
-    def durations(
-        self, since: float | None = None, until: float | None = None, view: str | None = None
-    ) -> dict[str, dict[str, float]]:
+    def durations(self, bounds: Bounds = ALL) -> dict[str, dict[str, float]]:
         """Seconds by view and state."""
         found: dict[str, dict[str, float]] = {}
-        for total in self.totals(since, until, view):
+        for total in self.totals(bounds):
             found.setdefault(total.view, {})[total.name] = total.seconds
         return found
 
-    def csv(
-        self,
-        since: float | None = None,
-        until: float | None = None,
-        view: str | None = None,
-        zone: tzinfo | None = None,
-    ) -> Iterator[bytes]:
-        rows = (
-            (
-                *(local_time(event.time, zone), local_time(event.until, zone), round(event.seconds, 1)),
-                *(event.view, event.camera, event.classifier, event.state),
-                *(event.confidence and round(event.confidence, 4), event.version, event.reason),
-            )
-            for event in self.stream(since, until, view)
-        )
+    def csv(self, bounds: Bounds = ALL, zone: tzinfo | None = None) -> Iterator[bytes]:
+        def row(each: Change) -> list[object]:
+            when = [local_time(each.time, zone), local_time(each.until, zone), round(each.seconds, 1)]
+            confidence = each.confidence and round(each.confidence, 4)
+            return [*when, each.view, each.camera, each.classifier, each.state, confidence, each.version, each.reason]
+
         columns = "from", "to", "seconds", "view", "camera", "classifier", "state", "confidence", "version", "reason"
-        return as_csv(columns, rows)
+        return as_csv(columns, map(row, self.stream(bounds)))
 
     def views(self) -> list[str]:
         """Also those that were removed."""
@@ -162,7 +170,7 @@ class History:
 
     def beginning(self, since: float, until: float) -> float:
         """When the first state within those bounds began, or else `since`."""
-        rows = self._rows("coalesce(min(time), :since)", since, until, None)
+        rows = self._rows("coalesce(min(time), :since)", Bounds(since, until))
         return max(rows[0][0], since) if rows else since
 
     def owed(self, receiver: str) -> list[tuple[str, bytes]]:
@@ -197,26 +205,17 @@ class History:
         if found > len(_MIGRATIONS):
             raise EdgeFsdilError(f"{self.path} was written by a newer release.", "Upgrade edge-fsdil.")
 
-    def _stretches(self, since: float, until: float, view: str | None) -> Iterator[Stretch]:
-        """Several times quicker than `stream`, which makes a `Change` of every row."""
-        for _, start, end, pauses, name, label, available, is_change in self._pages(_IS_CHANGE, since, until, view):
-            for left, right in _between(start, end, json.loads(pauses)) if pauses else [(start, end)]:
-                yield (name, label, available), left, right, is_change and left == start
-
-    def _pages(self, columns: str, since: float | None, until: float | None, view: str | None) -> Iterator[Any]:
-        last, columns = 0, f"{_WHEN_AND_WHAT}, {columns}"
-        while page := self._rows(columns, since, until, view, f"AND id > {last} ORDER BY id LIMIT {_PAGE_ROWS}"):
-            yield from page
+    def _pages(self, columns: str, bounds: Bounds) -> Iterator[list[Any]]:
+        last, columns = 0, f"{_WHEN}, {columns}"
+        while page := self._rows(columns, bounds, f"AND id > {last} ORDER BY id LIMIT {_PAGE_ROWS}"):
+            yield page
             last = page[-1][0]
 
-    def _rows(
-        self, columns: str, since: float | None, until: float | None, view: str | None, rest: str = ""
-    ) -> list[Any]:
+    def _rows(self, columns: str, bounds: Bounds, rest: str = "") -> list[Any]:
         """Of the states that overlap those bounds."""
-        own = "" if view is None else "view = (SELECT id FROM names WHERE scope = '' AND name = :view) AND"
+        own = "" if bounds.view is None else "view = (SELECT id FROM names WHERE scope = '' AND name = :view) AND"
         overlaps = "(until IS NULL AND :end >= :since OR until > :since) AND time <= :until"
-        query = f"SELECT {columns} FROM events WHERE {own} {overlaps} {rest}"
-        return self._select(query, since=since or 0, until=float("inf") if until is None else until, view=view)
+        return self._select(f"SELECT {columns} FROM events WHERE {own} {overlaps} {rest}", **bounds._asdict())
 
     def _select(self, query: str, **values: object) -> list[Any]:
         try:
@@ -251,19 +250,18 @@ class History:
 
 
 def _change(row: Sequence[Any]) -> Change:
-    _, start, end, pauses, view, label, available, camera, classifier, confidence, version, ongoing, reason = row
-    state, pauses = state_name(label, available), tuple(map(tuple, json.loads(pauses))) if pauses else ()
+    _, pauses, start, end, view, camera, classifier, label, available, confidence, version, ongoing, reason = row
+    state, pauses = State(label, available).name, tuple(map(tuple, json.loads(pauses))) if pauses else ()
     available, ongoing = bool(available), bool(ongoing)
     return Change(
         start, end, view, camera, classifier, state, label, available, confidence, version, ongoing, pauses, reason
     )
 
 
-def _between(start: float, end: float, pauses: Sequence[Sequence[float]]) -> Iterator[tuple[float, float]]:
-    for left, back in pauses:
-        yield start, left
-        start = back
-    yield start, end
+def _kind(code: int, names: dict[int, str]) -> Kind:
+    view, state = divmod(code, _IDS)
+    label = names[state - 1] if state > 1 else None
+    return Kind(names[view], State(label, state > 0).name, label, state > 0)
 
 
 def is_damage(error: BaseException) -> bool:

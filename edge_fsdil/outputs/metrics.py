@@ -65,15 +65,15 @@ class Metrics:
         return generate_latest(SimpleNamespace(collect=lambda: families))
 
     def _of_view(self, row: Row, counts: _Counts) -> Iterator[Sample]:
-        state, classes = row.state, self._table.classes(row.state.classifier)
-        labels = {"view": state.view, "camera": state.camera, "classifier": state.classifier}
-        age = max(time.time() - state.time, 0) if state.available else None
+        state, reading, classes = row.state, row.reading, self._table.classes(row.reading.classifier)
+        labels = {"view": reading.view, "camera": reading.camera, "classifier": reading.classifier}
+        age = max(time.time() - reading.time, 0) if state.available else None
         yield "camera_available", "1 while frames arrive", labels, state.available
-        yield "camera_fps", "The camera's own rate", labels, row.reading.camera_fps
+        yield "camera_fps", "The camera's own rate", labels, reading.camera_fps
         yield "unknown", "1 while the state is unknown", labels, state.available and not state.label
-        yield "confidence", "In the state, from 0 to 1", labels, state.confidence
-        yield "drift", "1 while pictures have long been unfamiliar", labels, state.drift
-        yield "version", "The version in use", labels, state.version
+        yield "confidence", "In the state, from 0 to 1", labels, row.confidence
+        yield "drift", "1 while pictures have long been unfamiliar", labels, reading.drift
+        yield "version", "The version in use", labels, reading.version
         yield "answer_age_seconds", "Since the latest answer's frame", labels, age
         yield "frames_total", "Frames classified", labels, counts.frames
         yield "reused_total", "Frames that needed no run of the engine", labels, counts.reused
@@ -87,14 +87,14 @@ class Metrics:
             yield "state_changes_total", "Changes into the state", own, counts.changes[name]
 
     def _on_row(self, row: Row) -> None:
-        counts, reading = self._counts[row.state.view], row.reading
+        counts, reading = self._counts[row.reading.view], row.reading
         if reading.latency_ms is not None:
             counts.frames += 1
             counts.reused += reading.reused
             self._latency.observe(reading.latency_ms / 1000)
         if row.is_new_state:
-            counts.changes[row.state.state] += row.previous is not None  # a start is no change
-            counts.go_on_in(row.state.state)
+            counts.changes[row.state.name] += row.previous is not None  # a start is no change
+            counts.go_on_in(row.state.name)
 
     def _on_edit(self, edit: Edit) -> None:
         """A view that was renamed or has moved is another series, which begins at zero."""

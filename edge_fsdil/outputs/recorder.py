@@ -23,6 +23,7 @@ _CLOCK_SLACK_SECONDS = 2
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 7 * 86_400  # seconds; within a state that counts as one
 _PRUNED_SHARE = 0.05
 
+_OWE = "INSERT INTO outbox VALUES (?, ?, ?)"
 _BYTES_USED = """
     SELECT (page_count - freelist_count) * page_size - (SELECT 2 * total(length(body)) FROM outbox)
     FROM pragma_page_count, pragma_freelist_count, pragma_page_size
@@ -35,6 +36,7 @@ _DROP_OLDEST = """
 """
 
 Step = tuple[Callable[..., object], tuple[Any, ...]]  # called with the database and these arguments
+_execute = sqlite3.Connection.execute
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +81,14 @@ class Recorder:
                 self._add(_follow, scope, marks, renamed)
 
     def owe(self, receiver: str, change: str, body: bytes) -> None:
-        self._add(_in_outbox, "INSERT INTO outbox VALUES (?, ?, ?)", receiver, change, body)
+        self._add(_execute, _OWE, (receiver, change, body))
 
     def settle(self, receiver: str, change: str) -> None:
-        self._add(_in_outbox, "DELETE FROM outbox WHERE receiver = ? AND change = ?", receiver, change)
+        self._add(_execute, "DELETE FROM outbox WHERE receiver = ? AND change = ?", (receiver, change))
 
     def owe_only(self, receivers: list[str]) -> None:
         query = "DELETE FROM outbox WHERE receiver NOT IN (SELECT value FROM json_each(?))"
-        self._add(_in_outbox, query, json.dumps(receivers))
+        self._add(_execute, query, [json.dumps(receivers)])
 
     def close(self) -> None:
         for view in list(self._current):
@@ -155,7 +157,7 @@ class Recorder:
                 with self.lock:
                     self._begin_again()
                 self._news.set()
-            if exists or self.days or any(step is _in_outbox and "INSERT" in given[0] for step, given in batch):
+            if exists or self.days or any(step is _execute and given[0] == _OWE for step, given in batch):
                 self._write(batch, now)
         except Timeout:
             self._fail("another process records there")
@@ -218,10 +220,6 @@ class Recorder:
             log.warning("The history was damaged. It is kept as %s, and a new one begins.", damaged)
             return True
         return False
-
-
-def _in_outbox(database: sqlite3.Connection, query: str, *values: object) -> None:
-    database.execute(query, values)
 
 
 def _id_of(database: sqlite3.Connection, scope: str, name: str) -> int:

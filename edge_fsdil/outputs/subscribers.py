@@ -2,7 +2,6 @@
 
 import logging
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 
@@ -12,12 +11,10 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.meters.meters import Meters, MeterState
 from edge_fsdil.meters.odometer import NOT_SEEN
 from edge_fsdil.outputs import fleet
-from edge_fsdil.outputs.broker import Broker
-from edge_fsdil.outputs.device import Device, alone_on_this_host
+from edge_fsdil.outputs.device import Device, DeviceLink
 from edge_fsdil.outputs.history import VIEWS, Change, History
 from edge_fsdil.outputs.metrics import Metrics
-from edge_fsdil.outputs.mqtt_commands import CommandListener
-from edge_fsdil.outputs.mqtt_state import StatePublisher
+from edge_fsdil.outputs.mqtt import CommandListener, StatePublisher
 from edge_fsdil.outputs.recorder import Recorder
 from edge_fsdil.outputs.webhooks import Webhook
 from edge_fsdil.teaching.commands import ViewCommands
@@ -29,22 +26,20 @@ log = logging.getLogger(__name__)
 class Subscribers:
     """The table only ever hands over; it waits for none of them. The broker's settings are read once."""
 
-    def __init__(
-        self, table: StateTable, is_learning: Callable[[], bool], commands: ViewCommands | None = None
-    ) -> None:
-        """Without `commands`, MQTT offers none."""
-        self._table, self._is_learning, folder = table, is_learning, table.site.path
+    def __init__(self, table: StateTable, commands: ViewCommands) -> None:
+        self._table, folder = table, table.site.path
         self._config = config = table.setup.config
         if (config.fleet and not config.mqtt) or (config.adopt and not config.fleet):
             raise EdgeFsdilError("--adopt needs --fleet, and --fleet needs --mqtt.", "Add what is missing.")
-        self.fleet, self.events = config.fleet, History(folder)
+        self.fleet, self.history = config.fleet, History(folder)
         self.is_stopping = False  # the views are then unavailable to others, and in no state for the history
-        self._device = Device.of(config, folder)
+        self._device = Device(config, folder)
         self._webhooks: dict[httpx.URL, Webhook] = {}
-        self._broker: Broker | None = None
+        self._link: DeviceLink | None = None
         self._adopter: fleet.Adopter | None = None
         with ExitStack() as parts:
-            self._recorder = parts.enter_context(closing(Recorder(self.events, config.history_days, config.history_mb)))
+            self._recorder = Recorder(self.history, config.history_days, config.history_mb)
+            parts.callback(self._recorder.close)
             self._follow_names({})
             parts.callback(self._close_webhooks)
             self._keep_webhooks()
@@ -57,25 +52,21 @@ class Subscribers:
             self._metrics = Metrics(table)
             self.close = parts.pop_all().close
 
-    def _start_mqtt(self, parts: ExitStack, commands: ViewCommands | None) -> None:
-        table, device, client_id = self._table, self._device, self._device.client_id(self._table.site.path)
-        self._broker = broker = Broker(self._config, client_id)
-        parts.enter_context(alone_on_this_host(device, self._config))
-        parts.callback(broker.close)
-        publisher = StatePublisher(broker, device, client_id, table, self.meters, commands)
-        parts.callback(publisher.close)
+    def _start_mqtt(self, parts: ExitStack, commands: ViewCommands) -> None:
+        self._link = link = DeviceLink(self._device)
+        link.hold_name_on_this_host(parts)
+        parts.callback(link.close)
+        parts.callback(StatePublisher(link, self._table, self.meters, commands).close)
         parts.callback(self.meters.close)  # while its last value can still be sent
-        if commands:
-            parts.callback(CommandListener(broker, device, table, commands, self.meters, publisher.has_name).close)
+        parts.callback(CommandListener(link, self._table, self.meters, commands).close)
         if self._config.adopt:
-            self._adopter = parts.enter_context(closing(fleet.Adopter(broker, device.name)))
+            self._adopter = parts.enter_context(closing(fleet.Adopter(link, self._device.name)))
             self._follow_fleets()
-        broker.client.loop_start()
+        link.client.loop_start()
 
-    def metrics(self) -> bytes:
-        is_connected = self._broker.connected.is_set() if self._broker else None
-        webhooks = list(self._webhooks.values())
-        return self._metrics.text(self.meters.states(), webhooks, self._is_learning(), is_connected)
+    def metrics(self, is_learning: bool = False) -> bytes:
+        is_connected = self._link.connected.is_set() if self._link else None
+        return self._metrics.text(self.meters.states(), list(self._webhooks.values()), is_learning, is_connected)
 
     def publish(self, classifier: str) -> "fleet.Published":
         if not self.fleet:
@@ -85,14 +76,14 @@ class Subscribers:
 
     def _on_row(self, row: Row) -> None:
         if row.is_event or row.reading.asked:
-            fields = asdict(row.state)
-            event = Change(until=row.state.time, **{key: fields[key] for key in fields.keys() & Change.__annotations__})
+            fields = row.as_json()
+            event = Change(until=fields["time"], **{key: fields[key] for key in fields.keys() & Change.__annotations__})
             with self._recorder.lock:  # so that the change and what is owed for it reach the disk as one
                 if row.is_event and self.is_stopping:
                     self._recorder.end(event.view)
                 elif row.is_event:
                     self._recorder.record(event)
-                self._post(fields | {"previous": row.previous and row.previous.state, "asked": row.reading.asked})
+                self._post(fields | {"previous": row.previous and row.previous.name, "asked": row.reading.asked})
 
     def _on_reading(self, state: MeterState) -> None:
         if state.reason != NOT_SEEN and not self.is_stopping:

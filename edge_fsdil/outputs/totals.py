@@ -1,22 +1,18 @@
 """The time in each state and the changes into it: in all, by the local hour, or by the local day."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import tzinfo
 from enum import Enum
-from functools import cache
 from typing import NamedTuple
 
-from edge_fsdil.core.names import name_order
+import numpy as np
+
+from edge_fsdil.core.arrays import Array
 from edge_fsdil.outputs.spreadsheet import as_csv, local_time
 
 _QUARTER = 900  # seconds; every zone's offset and every change of its clocks is a multiple
 _LAST_TIME = 2**37  # within every calendar
-
-Kind = tuple[str, str | None, int]  # a view, its label, and whether it is available
-Stretch = tuple[Kind, float, float, bool]  # from when to when it was seen without a pause, and whether it was a change
 
 
 class Step(str, Enum):
@@ -24,10 +20,21 @@ class Step(str, Enum):
     day = "day"
 
 
-class Period(NamedTuple):
-    name: str | None
-    time: float
-    until: float
+class Kind(NamedTuple):
+    view: str
+    state: str
+    label: str | None
+    available: bool
+
+
+class Stretches(NamedTuple):
+    """For which views were seen in one state without a pause. Each array has one entry for each."""
+
+    kinds: list[Kind]  # by view and state
+    own: Array  # indices into those
+    times: Array
+    ends: Array
+    are_changes: Array  # it began with a change from another state
 
 
 @dataclass
@@ -49,64 +56,64 @@ class StateTotal:
         return f"{self.label} (class)" if self.label in ("unknown", "unavailable") else self.state
 
 
-class Calendar(dict[int, Period]):
-    """The local hours or days that have been asked for, by each of their quarters of an hour since 1970."""
-
-    def __init__(self, step: Step, zone: tzinfo | None) -> None:
-        self._step, self._zone = step, zone
-
-    def widened(self, since: float, until: float) -> tuple[float, float]:
-        """The bounds, moved out to those of the periods that they fall in."""
-        first, last = (min(max(time, 0), _LAST_TIME) for time in (since, math.nextafter(until, 0)))
-        return self[int(first // _QUARTER)].time, self[int(last // _QUARTER)].until
-
-    def __missing__(self, quarter: int) -> Period:
-        """A day has 23 to 25 hours."""
-        name, first, end = self._name_of(quarter), quarter, quarter
-        while self._name_of(first - 1) == name:
-            first -= 1
-        while self._name_of(end) == name:
-            end += 1
-        self.update(dict.fromkeys(range(first, end), Period(name, float(first * _QUARTER), float(end * _QUARTER))))
-        return self[quarter]
-
-    def _name_of(self, quarter: int) -> str:
-        local = local_time(quarter * _QUARTER, self._zone)
-        return local[:10] if self._step == Step.day else f"{local[:13]}:00{local[19:]}"
-
-
-def add_up(stretches: Iterable[Stretch], since: float, until: float, calendar: Calendar | None) -> list[StateTotal]:
+def add_up(stretches: Stretches, step: Step | None = None, zone: tzinfo | None = None) -> list[StateTotal]:
     """By period, view and state. Time in which nothing was running belongs to no state, and gives no row."""
-    totals: dict[tuple[Period, Kind], StateTotal] = {}
-    whole = Period(None, since, until)
-    for kind, start, end, is_change in stretches:
-        is_change = is_change and since <= start < until
-        start, end = max(start, since), min(end, until)
-        while start < end or is_change:  # once for each period that it touches
-            period = whole if calendar is None else calendar[int(start // _QUARTER)]
-            total = totals.get((period, kind)) or totals.setdefault((period, kind), _empty_total(period, kind))
-            total.seconds += min(end, period.until) - start
-            total.changes += is_change
-            start, is_change = period.until, False
-    watched = defaultdict[tuple[Period, str], float](float)
-    for (period, _), total in totals.items():
-        watched[period, total.view] += total.seconds
-    for (period, _), total in totals.items():
-        total.seconds = round(total.seconds, 3)
-        if period.name:
-            total.unrecorded = round(max(period.until - period.time - watched[period, total.view], 0.0), 3)
-    order = cache(name_order)
-    return sorted(totals.values(), key=lambda total: (total.time or 0, order(total.view), order(total.state)))
+    kinds, own, times, ends, are_changes = stretches
+    if not len(own):
+        return []
+    periods = list(_periods(times, ends, step, zone)) if step else [(None, times.min(), ends.max())]
+    begins, closes = np.array([period[1:] for period in periods]).T
+
+    # Each stretch is cut into one piece for each period that it touches.
+    firsts = np.searchsorted(begins, times, "right") - 1
+    pieces = np.maximum(np.searchsorted(begins, ends) - firsts, 1)
+    whose = np.repeat(np.arange(len(times)), pieces)
+    when = firsts[whose] + np.arange(len(whose)) - (pieces.cumsum() - pieces)[whose]
+    keys, places = np.unique(when * len(kinds) + own[whose], return_inverse=True)
+    seconds = np.bincount(places, np.minimum(ends[whose], closes[when]) - np.maximum(times[whose], begins[when]))
+    changes = np.bincount(places, are_changes[whose] & (when == firsts[whose])).astype(int)
+
+    when, own = np.divmod(keys, len(kinds))
+    views = np.unique([kind.view for kind in kinds], return_inverse=True)[1]
+    _, places = np.unique(when * len(kinds) + views[own], return_inverse=True)
+    left = np.maximum((closes - begins)[when] - np.bincount(places, seconds)[places], 0).round(3)
+
+    shown, unrecorded = (periods, left.tolist()) if step else ([(None,) * 3], [None] * len(keys))
+    rows = zip(when.tolist(), own.tolist(), seconds.round(3).tolist(), changes.tolist(), unrecorded, strict=True)
+    return [StateTotal(*shown[period], *kinds[kind], *sums) for period, kind, *sums in rows]
 
 
-def _empty_total(period: Period, kind: Kind) -> StateTotal:
-    view, label, available = kind
-    name, time, until = period if period.name else (None, None, None)
-    return StateTotal(name, time, until, view, state_name(label, available), label, bool(available), 0.0, 0, None)
+def whole_periods(since: float, until: float, step: Step, zone: tzinfo | None) -> tuple[float, float]:
+    """The bounds, moved out to those of the hours or days that they fall in."""
+    first, last = np.clip([since, np.nextafter(until, 0)], 0, _LAST_TIME)
+    return _period_at(first, step, zone)[1], _period_at(last, step, zone)[2]
 
 
-def state_name(label: str | None, available: int) -> str:
-    return label or ("unknown" if available else "unavailable")
+def _periods(times: Array, ends: Array, step: Step, zone: tzinfo | None) -> Iterator[tuple[str | None, float, float]]:
+    """Only those that the stretches touch, as a wrong clock leaves decades between."""
+    order = times.argsort()
+    times, reached = np.append(times[order], np.inf), np.maximum.accumulate(ends[order])
+    now = times[0]
+    while now < np.inf:
+        yield (period := _period_at(now, step, zone))
+        begun = np.searchsorted(times, now := period[2])
+        now = now if reached[begun - 1] > now else times[begun]
+
+
+def _period_at(time: float, step: Step, zone: tzinfo | None) -> tuple[str, float, float]:
+    """Its name, start and end. A day has 23 to 25 hours."""
+
+    def name_of(quarter: int) -> str:
+        local = local_time(quarter * _QUARTER, zone)
+        return local[:10] if step == Step.day else f"{local[:13]}:00{local[19:]}"
+
+    first = end = int(time // _QUARTER)
+    name = name_of(first)
+    while name_of(first - 1) == name:
+        first -= 1
+    while name_of(end) == name:
+        end += 1
+    return name, float(first * _QUARTER), float(end * _QUARTER)
 
 
 def totals_as_csv(totals: Iterable[StateTotal], step: Step | None) -> Iterator[bytes]:

@@ -107,9 +107,8 @@ def fine_jpeg(pixels: Array) -> bytes:
     return encoded.getvalue()
 
 
-def to_image(picture: Picture, color: Color = "rgb") -> Image.Image:
-    """An 8-bit RGB image."""
-    return to_pixels(picture, color).image()
+def to_image(picture: Picture) -> Image.Image:  # HANDOVER: to_pixels(picture).image()
+    return to_pixels(picture).image()  # HANDOVER
 
 
 def to_pixels(picture: Picture, color: Color = "rgb") -> Pixels:

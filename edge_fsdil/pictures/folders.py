@@ -48,6 +48,11 @@ class Examples(NamedTuple):
     check: dict[str, list[Picture]]  # the validation split, or else the test split; empty without either
     untaught: dict[str, list[Picture]]  # that split's classes which the training split lacks
 
+    @property
+    def held_out(self) -> dict[str, list[Picture]]:
+        """For pictures that are given only to check with."""
+        return self.check or self.learn
+
 
 @dataclass
 class Folder:
@@ -162,6 +167,13 @@ def require_pictures(folder: Path) -> list[Path]:
     if not files:
         raise EdgeFsdilError(f"There are no pictures in {folder}.", "Put JPEG, PNG or other image files there.")
     return files
+
+
+def listed_files(paths: list[Path]) -> list[Path]:
+    for path in paths:
+        if not path.exists():
+            raise EdgeFsdilError(f"There is no file or folder {path}.", "Check the path; for a camera, use --camera.")
+    return [file for path in paths for file in (require_pictures(path) if path.is_dir() else [path])]
 
 
 def subfolders(folder: Path) -> list[Path]:

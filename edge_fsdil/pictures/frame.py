@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.pictures.crops import Picture, to_pixels
@@ -81,18 +80,9 @@ class Frame:
     def of(cls, picture: Picture, number: int, time: float, rotation: int = 0) -> "Frame":
         return cls(to_pixels(picture).turned(rotation), number, time)
 
-    @property
-    def size(self) -> tuple[int, int]:
-        """Width and height."""
-        return self.pixels.size
-
     def doubt_about(self, area: Area | None) -> str | None:
         """Why that part of it cannot be judged."""
         return self.doubt or (None if self.shift.shows(area) else OUT_OF_PICTURE)
 
-    def crop(self, area: Area | None, size: int) -> Array:
-        """uint8 RGB [size, size, 3], as `prepare` gives it."""
-        return self.pixels.crop(area, size)
-
-    def image(self) -> Image.Image:
-        return self.pixels.image()
+    def crop(self, area: Area | None, size: int) -> Array:  # HANDOVER: frame.pixels.crop
+        return self.pixels.crop(area, size)  # HANDOVER

@@ -47,17 +47,9 @@ def read_class_list(path: Path) -> list[str]:
 
 
 def read_labels(path: Path) -> list[Label]:
-    """The rows of a table with the columns frame, view and label, among any others. A repeated row counts once."""
-    labels: dict[tuple[str, str], Label] = {}
-    for line, (frame, view, label) in _records(path, ("frame", "view", "label")):
-        first = labels.setdefault((frame, name_key(view)), Label(frame, view, label, line))
-        if name_key(first.label) != name_key(label):
-            raise EdgeFsdilError(
-                f"Line {line} of {path} labels {view!r} in {frame!r} as {label!r}, "
-                f"and line {first.line} as {first.label!r}.",
-                "Delete the row that is wrong.",
-            )
-    return list(labels.values())
+    """The rows of a table with the columns frame, view and label, among any others."""
+    records = _records(path, ("frame", "view", "label"))
+    return [Label(frame, view, label, line) for line, (frame, view, label) in records]
 
 
 def read_stretches(path: Path) -> list[Stretch]:

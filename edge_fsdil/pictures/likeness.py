@@ -18,15 +18,13 @@ def thumbnail(pixels: Array) -> Array:
     return np.asarray(Image.fromarray(pixels).resize((THUMBNAIL_SIZE,) * 2, Image.Resampling.BOX), np.int16)
 
 
-def is_unchanged(before: Array, now: Array) -> bool:
-    """Of two thumbnails. One changed cell is a change, so that a small lamp counts."""
-    return bool(are_unchanged(before[None], now)[0])
-
-
-def are_unchanged(earlier: Array, now: Array) -> Array:
-    """The same for each of several earlier ones."""
-    unchanged: Array = np.abs(now - earlier).max(axis=tuple(range(1, earlier.ndim))) <= _NOISE_LEVELS
+def is_unchanged(before: Array, now: Array) -> Array:
+    """Of a thumbnail, against an earlier one or each of several. One changed cell counts, such as a small lamp."""
+    unchanged: Array = np.abs(now - before).max(axis=tuple(range(-now.ndim, 0))) <= _NOISE_LEVELS
     return unchanged
+
+
+are_unchanged = is_unchanged  # HANDOVER
 
 
 def details_of(thumbnails: Array) -> Array:

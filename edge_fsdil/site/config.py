@@ -7,12 +7,11 @@ Flags override EDGE_FSDIL_* variables, and those the file.
 
 import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 import httpx
 import msgspec
@@ -20,17 +19,20 @@ from msgspec import Meta
 
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, HomeAssistant
 from edge_fsdil.cameras.scene import Scene, landmarks_file
+from edge_fsdil.classifier.answering import Demands
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_CAMERAS, MAX_VIEWS
-from edge_fsdil.core.names import clean_name, find_name, name_key, quoted
+from edge_fsdil.core.names import find_name, name_key, quoted
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, expanded
 from edge_fsdil.pictures.crops import Crop, Cut, fine_jpeg
 from edge_fsdil.pictures.frame import TORN, WAY_OUT, Frame
 from edge_fsdil.pictures.region import Area, parse_area, within
 from edge_fsdil.site import rules
 from edge_fsdil.site.rules import VIEW_RULES, Meter, Rate, Rotation, Seconds, Text, Threshold, Timeout, ViewRules
-from edge_fsdil.site.toml_text import SINGLE_TABLE, TABLES
+from edge_fsdil.site.toml_text import SINGLE_TABLE, TABLES, read_toml
 from edge_fsdil.versions.store import Home
+from edge_fsdil.versions.version import outline
+from edge_fsdil.workbench.framing import Framing
 
 DEFAULT_NAME = "default"  # of a flat file's camera and view, and of the classifier in the site's own folder
 # A flat file's settings, and the table and key that each stands for.
@@ -44,6 +46,9 @@ FLAT_KEYS = {
 }
 _DETAIL_SIZE = 640
 
+EngineName = Literal["auto", "tensorrt", "openvino", "onnxruntime", "torch"]
+Precision = Literal["auto", "fp32", "fp16", "bf16", "int8"]
+
 
 class Config(ViewRules, frozen=True):
     camera: str | int | None = None
@@ -55,8 +60,8 @@ class Config(ViewRules, frozen=True):
     rotation: Rotation = 0
     fps: Rate | None = None
     roi: str | list[Any] | None = None
-    engine: Literal["auto", "tensorrt", "openvino", "onnxruntime", "torch"] = "auto"
-    precision: Literal["auto", "fp32", "fp16", "bf16", "int8"] = "auto"
+    engine: EngineName = "auto"
+    precision: Precision = "auto"
     device_config: str | None = None
     camera_warmup: Seconds = 2.0
     camera_timeout: Timeout = 3.0
@@ -109,16 +114,11 @@ class Config(ViewRules, frozen=True):
         return list(dict.fromkeys(addresses))
 
 
-Table = TypeVar("Table", bound=msgspec.Struct)
-Tables = dict[str, dict[str, Any]]  # by name, as they are written
-
-
 class UnknownNameError(EdgeFsdilError):
     pass
 
 
-@dataclass(frozen=True)
-class View:
+class View(ViewRules, frozen=True, kw_only=True):
     name: str
     camera: str
     classifier: str
@@ -127,14 +127,15 @@ class View:
     region: Area | None
     hold: float | None  # None: as in states.py
     unknown_threshold: float
-    # As in ViewRules:
-    paused: bool = False
-    look: str = "always"
-    picture: bool = False
-    least_confidence: dict[str, float] = field(default_factory=dict, hash=False)
-    device_class: str | None = None
     on_class: str | None = None
     first_region: Area | None = None  # where its region lay before it moved along with the camera
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def demands(self) -> Demands:
+        return Demands(self.unknown_threshold, self.least_confidence)
 
     @property
     def taught_region(self) -> Area | None:
@@ -143,7 +144,7 @@ class View:
 
     def crop(self, frame: Frame, cut: Cut) -> Crop:
         """The camera has turned the frame already."""
-        pixels = frame.crop(within(self.region, cut.part), cut.size)
+        pixels = frame.pixels.crop(within(self.region, cut.part), cut.size)
         return Crop(pixels, self.name, self.taught_region, frame.time, cut.part)
 
     def doubt_about(self, frame: Frame, cut: Cut) -> str | None:
@@ -156,8 +157,17 @@ class View:
                 f"Nothing can be learned from {source or 'this picture'}, since {doubt}.",
                 "Use another picture." if doubt == TORN else WAY_OUT,
             )
-        detail = fine_jpeg(frame.crop(self.region, min(_DETAIL_SIZE, max(frame.size)))) if with_detail else None
+        size = min(_DETAIL_SIZE, max(frame.pixels.size))
+        detail = fine_jpeg(frame.pixels.crop(self.region, size)) if with_detail else None
         return self.crop(frame, cut)._replace(detail=detail)
+
+
+class Sight(NamedTuple):
+    """How a classifier sees the pictures that it is handed."""
+
+    framing: Framing
+    demands: Demands
+    view: View | None  # None if several views cut their pictures differently, and none was named
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +179,8 @@ class Setup:
     is_flat: bool  # the file names no view
     readings: dict[str, Meter]
     home_assistant: HomeAssistant
+    _sights: dict[tuple[Path, str | None], Sight] = field(default_factory=dict, init=False)
+    _scenes: dict[str, Scene] = field(default_factory=dict, init=False)  # by camera, for all of its views' sights
 
     @cached_property
     def homes(self) -> dict[str, Path]:
@@ -178,9 +190,11 @@ class Setup:
     def views_of(self, camera: str) -> list[View]:
         return [view for view in self.views.values() if view.camera == camera]
 
+    def views_using(self, home: Path) -> list[View]:
+        return [view for view in self.views.values() if view.home == home]
+
     def is_only_view(self, view: View) -> bool:
-        """Of its classifier."""
-        return sum(each.home == view.home for each in self.views.values()) == 1
+        return len(self.views_using(view.home)) == 1
 
     def scene(self, camera: str) -> Scene:
         regions = [view.region for view in self.views_of(camera) if view.region]
@@ -188,6 +202,25 @@ class Setup:
 
     def view(self, name: str | None) -> View:
         return self.views[choose_name(name, self.views, "view")]
+
+    def sight(self, home: Path, view: str | None = None) -> Sight:
+        """That of the view named, or what all of the classifier's have in common."""
+        if (home, view) not in self._sights:
+            self._sights[home, view] = self._sight(home, self.views_using(home) if view is None else [self.view(view)])
+        return self._sights[home, view]
+
+    def _sight(self, home: Path, views: list[View]) -> Sight:
+        watched = frozenset(outline(each.taught_region) for each in self.views_using(home))
+        usual = Demands(self.config.unknown_threshold)
+        if len({(each.region, each.rotation) for each in views}) != 1:  # pictures then come cut out already
+            return Sight(Framing(watched=watched if len(watched) > 1 else watched | {()}), usual, None)
+        view, demands = views[0], views[0].demands
+        if any(each.unknown_threshold != view.unknown_threshold for each in views):
+            demands = demands._replace(unknown_threshold=usual.unknown_threshold)
+        if any(each.least_confidence != view.least_confidence for each in views):
+            demands = demands._replace(least_confidence={})
+        scene = self._scenes.get(view.camera) or self._scenes.setdefault(view.camera, self.scene(view.camera))
+        return Sight(Framing(view.region, view.rotation, watched, scene, view.first_region), demands, view)
 
 
 def choose_name(name: str | None, known: Collection[str], kind: str) -> str:
@@ -229,24 +262,25 @@ def parse_setup(stored: dict[str, Any], file: Path, flags: dict[str, Any], needs
         raise EdgeFsdilError(f"`{key}` in {file} is no setting of a site.", f"Write `{own_key}` under [{table}.NAME].")
     config = _layered(settings, file, flags)
     config.webhooks()  # a wrong one makes the file wrong now, and not only at the next start
-    with _blaming("table", SINGLE_TABLE, file):
-        home_assistant = _home_assistant(_converted(stored.get(SINGLE_TABLE, {}), HomeAssistant))
-    camera_tables, view_tables = _tables(stored, "camera", MAX_CAMERAS, file), _tables(stored, "view", MAX_VIEWS, file)
+    with rules.blaming("table", SINGLE_TABLE, file):
+        home_assistant = _home_assistant(rules.converted(stored.get(SINGLE_TABLE, {}), HomeAssistant))
+    camera_tables = rules.named_tables(stored, "camera", MAX_CAMERAS, file)
+    view_tables = rules.named_tables(stored, "view", MAX_VIEWS, file)
     if is_flat := needs_view and not view_tables:
         own_cameras = camera_tables if config.camera is None else {}
         camera_tables, view_tables = as_tables(msgspec.structs.asdict(config), own_cameras)
 
     cameras, views, meters = {}, {}, {}
     for name, written in camera_tables.items():
-        with _blaming("camera", name, file):
-            own = _converted(written, rules.CameraTable)
+        with rules.blaming("camera", name, file):
+            own = rules.converted(written, rules.CameraTable)
             cameras[name] = _camera_settings(own, config, file.parent, home_assistant)
     moved = {name: Scene(landmarks_file(file.parent, name), own).moved_regions for name, own in cameras.items()}
     classifiers = {file.parent.resolve(): DEFAULT_NAME}  # however a home's path is spelled, it is one classifier
     spellings: dict[str, Path] = {}
     for name, written in view_tables.items():
-        with _blaming("view", name, file):
-            view = _converted(written, rules.ViewTable)
+        with rules.blaming("view", name, file):
+            view = rules.converted(written, rules.ViewTable)
             if not (classifier := str(view.classifier).strip()) or "\0" in classifier:
                 raise EdgeFsdilError("`classifier` must name a folder.", 'Write its name, such as "gate".')
             home = (file.parent / expanded(classifier)).resolve()
@@ -270,14 +304,14 @@ def parse_setup(stored: dict[str, Any], file: Path, flags: dict[str, Any], needs
                 first_region=region and moved[camera].get(region),
                 **view.rules(),
             )
-    for name, written in _tables(stored, "reading", MAX_VIEWS, file).items():
-        with _blaming("reading", name, file):
-            meter = _converted(written, Meter)
+    for name, written in rules.named_tables(stored, "reading", MAX_VIEWS, file).items():
+        with rules.blaming("reading", name, file):
+            meter = rules.converted(written, Meter)
             meters[name] = meter.checked(name, [choose_name(view, views, "view") for view in meter.views])
     return Setup(file, config, cameras, views, is_flat, meters, home_assistant)
 
 
-def as_tables(settings: dict[str, Any], cameras: Tables) -> tuple[Tables, Tables]:
+def as_tables(settings: dict[str, Any], cameras: rules.Tables) -> tuple[rules.Tables, rules.Tables]:
     """The cameras and views of a flat file. Its view watches the setting `camera`, or else the first of `cameras`."""
     camera, view = dict[str, Any](), dict[str, Any]()
     for key, (kind, own_key) in FLAT_KEYS.items():
@@ -289,18 +323,6 @@ def as_tables(settings: dict[str, Any], cameras: Tables) -> tuple[Tables, Tables
         cameras = cameras | {DEFAULT_NAME: camera | {"source": CameraAddress.parse(camera.get("source") or 0).target}}
     watched = DEFAULT_NAME if "source" in camera else next(iter(cameras))
     return cameras, {DEFAULT_NAME: {"camera": watched, "classifier": "."} | view}
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """A missing file is an empty one."""
-    try:
-        return dict(msgspec.toml.decode(path.read_text(encoding="utf-8-sig") + "\n"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise EdgeFsdilError(
-            f"Cannot read {path}: {summarize(error)}.", "Correct the file, and save it as TOML in UTF-8."
-        ) from error
 
 
 def _home_assistant(table: HomeAssistant) -> HomeAssistant:
@@ -337,43 +359,6 @@ def _camera_settings(
         timeout=camera.timeout or config.camera_timeout,
         home_assistant=home_assistant if address.scheme == "homeassistant" else None,
     )
-
-
-@contextmanager
-def _blaming(kind: str, name: str, file: Path) -> Iterator[None]:
-    try:
-        yield
-    except EdgeFsdilError as error:
-        raise EdgeFsdilError(f"The {kind} {name!r} in {file} is wrong. {error.cause}", error.next_step) from error
-    except (RuntimeError, OSError, ValueError) as error:  # such as a loop of links
-        raise EdgeFsdilError(
-            f"The {kind} {name!r} in {file} names a path that cannot be followed: {summarize(error)}.", "Correct it."
-        ) from error
-
-
-def _tables(stored: dict[str, Any], kind: str, most: int, file: Path) -> Tables:
-    written = stored.get(f"{kind}s", {})
-    if not isinstance(written, dict) or not all(isinstance(table, dict) for table in written.values()):
-        raise EdgeFsdilError(f"The {kind}s in {file} have no names.", f"Start each with a line like [{kind}s.yard].")
-    if len(written) > most:
-        raise EdgeFsdilError(f"{file} has {len(written):,} {kind}s, and {most:,} are allowed.", "Split it into sites.")
-    tables: dict[str, tuple[str, Any]] = {}
-    for name, table in written.items():
-        with _blaming(kind, name, file):
-            if name_key(name) in tables:
-                raise EdgeFsdilError(f"Another {kind} has that name.", "Rename one; capitals make no difference.")
-            tables[name_key(name)] = clean_name(name, kind), table
-    return dict(tables.values())
-
-
-def _converted(written: Any, keys: type[Table]) -> Table:
-    try:
-        return msgspec.convert(written, keys, strict=False)
-    except msgspec.ValidationError as error:
-        raise EdgeFsdilError(
-            re.sub(r" - at `\$\.", " for `", summarize(error)).replace("Object", "It", 1) + ".",
-            f"Its keys are {', '.join(keys.__struct_fields__)}. Settings go above every table.",
-        ) from error
 
 
 def _layered(stored: dict[str, Any], file: Path, flags: dict[str, Any]) -> Config:

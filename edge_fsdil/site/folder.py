@@ -70,14 +70,31 @@ class SiteFolder:
         return cls(home, flags, needs_view=True), None
 
     @property
-    def has_site_file(self) -> bool:
-        return (self.path / SITE_FILE).exists()
+    def named_camera(self) -> str | None:
+        """The flag `camera` names one of the site's, unless the file is flat: it is then the only one's address."""
+        return None if self.setup().is_flat else self.flags.get("camera")
 
     def require_started(self) -> None:
-        if not self.has_site_file and not Home(self.path).exists():
+        if not (self.path / SITE_FILE).exists() and not Home(self.path).exists():
             raise EdgeFsdilError(
                 f"There is no classifier and no site.toml in {self.path}.",
                 "Check the path, or start with `edge-fsdil serve` or `edge-fsdil init --classes a,b`.",
+            )
+
+    def start(self) -> None:
+        """Write a first site.toml. A camera given to a new site becomes its first, and may be given at every start."""
+        address = None if self.named_camera is None else CameraAddress.parse(self.named_camera)
+        if not (self.setup().is_flat or (self.path / SITE_FILE).exists()):
+            with self.editing():
+                pass
+        known = [settings.address for settings in self.setup().cameras.values()]
+        if address and not known:
+            with self.editing() as (cameras, _):
+                cameras["camera"] = {"source": address.target, "fps": 2}
+        elif address and address not in known:
+            raise EdgeFsdilError(
+                f"The site in {self.path} has other cameras than {address}.",
+                "Leave --camera out, and add the camera on the page or in site.toml.",
             )
 
     def setup(self) -> Setup:
@@ -107,8 +124,10 @@ class SiteFolder:
             raise EdgeFsdilError(f"The view {view!r} does not use the classifier {chosen!r}.", "Name only the view.")
         return chosen, homes[chosen]
 
-    def store(self, home: Path) -> ClassifierStore:
-        """Raises if the home is empty or cannot be opened."""
+    def store(self, home: Path, unsaved: Version | None = None) -> ClassifierStore:
+        """Raises if the home cannot be opened, or is empty and no version that is `unsaved` stands in."""
+        if unsaved:
+            return ClassifierStore(Home(home), self.engine, unsaved)
         with self._lock:
             if home not in self._stores:
                 self._stores[home] = ClassifierStore(Home(home), self.engine)
@@ -200,10 +219,6 @@ class SiteFolder:
         with suppress(OSError):
             landmarks_file(self.path, camera).unlink()
 
-    def move_regions(self, regions: dict[str, list[Any] | None]) -> None:
-        """Of a camera's views, in one edit. One that has left the picture has None, and is paused instead."""
-        self._update_views({name: {"region": own} if own else {"paused": True} for name, own in regions.items()})
-
     def add_views(self, camera: str, classifier: str | None, regions: list[tuple[str, Any]]) -> tuple[list[str], str]:
         """Returns their names and their classifier's, which by default is a new one."""
         names, folder = [], self._classifier_folder(classifier, regions[0][0], len(regions))
@@ -216,7 +231,7 @@ class SiteFolder:
 
     def change_view(self, view: str, name: str | None, changes: Changes) -> str:
         if self.setup().is_flat and name in (None, view) and changes.keys() <= {"region", *VIEW_RULES}:
-            self._update_views({view: changes})
+            self.update_views({view: changes})
             return view
         if "classifier" in changes:
             changes = changes | {"classifier": self._classifier_folder(changes["classifier"], name or view, 1)}
@@ -231,6 +246,8 @@ class SiteFolder:
 
     def change_reading(self, reading: str | None, name: str | None, changes: Changes) -> str:
         """For None, add one."""
+        if changes.get("views"):
+            changes = changes | {"views": [self.setup().view(view).name for view in changes["views"]]}
         with self._document() as document:
             tables = document["readings"]
             if reading is None:
@@ -247,12 +264,10 @@ class SiteFolder:
         """The settings of its views follow a class that is renamed or removed meanwhile."""
         before = self.version(home)
         yield
-        after = self.version(home)
-        heirs = class_changes(before, after) if before and after else {}
-        own = [view for view in self.setup().views.values() if view.home == home]
-        self._update_views({view.name: follow_classes(vars(view), heirs) for view in own})
+        heirs = class_changes(before, self.version(home))
+        self.update_views({view.name: follow_classes(view, heirs) for view in self.setup().views_using(home)})
 
-    def _update_views(self, changes: dict[str, Changes]) -> None:
+    def update_views(self, changes: dict[str, Changes]) -> None:
         """By view, in one edit that leaves a flat file flat."""
         if not any(changes.values()):
             return

@@ -1,11 +1,12 @@
-"""Pictures that a table labels: the views of whole frames, of Frigate's recordings, or of a video's stretches."""
+"""Labelled pictures: by class, or in a table of the views of frames, of Frigate's recordings or of a video."""
 
 import math
+import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,17 +14,21 @@ from edge_fsdil.cameras.address import CameraSettings
 from edge_fsdil.cameras.hubs import PastFrame
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_name, name_key, quoted
+from edge_fsdil.core.paths import StrPath
 from edge_fsdil.pictures.crops import Crop, Cut
-from edge_fsdil.pictures.folders import FRAMES_PER_VIDEO, require_pictures
+from edge_fsdil.pictures.folders import FRAMES_PER_VIDEO, Examples, read_examples, require_pictures
 from edge_fsdil.pictures.frame import Frame, Shift
 from edge_fsdil.pictures.labels import Stretch, as_time, read_labels, read_stretches
 from edge_fsdil.pictures.video import frames_at, is_video
 from edge_fsdil.site.config import Setup, View, choose_name
+from edge_fsdil.workbench.framing import Framing
+from edge_fsdil.workbench.shots import PicturesByClass
 
 _EDGE = 0.2  # of a stretch, at either end, in which its class may still be coming or going
 _MOST_EDGE_SECONDS = 1.0
 
 Named = TypeVar("Named")
+Labelled = PicturesByClass | StrPath  # pictures by class name, or a folder or zip archive of them
 
 
 class Moment(NamedTuple):
@@ -53,10 +58,31 @@ class LabelledView(NamedTuple):
         return str(self.file) if isinstance(self.file, Path) else self.file.name
 
 
-class _Row(NamedTuple):
-    line: int
-    label: str
-    picture: LabelledView
+_Row = tuple[int, str, LabelledView]  # a table's line, its label, and what that labels
+
+
+def examples_of(pictures: Any, framing: Framing) -> Examples:
+    """Of what should be `Labelled`."""
+    if folder := folder_of(pictures):
+        return read_examples(folder, framing.unturned_region)
+    if not isinstance(pictures, Mapping):
+        raise EdgeFsdilError("The pictures are not labelled.", 'Pass {"class name": [pictures]}, or a folder.')
+    for name, own in pictures.items():
+        if not isinstance(name, str):
+            raise EdgeFsdilError(f"The class name {name!r} is not text.", f"Pass it as {str(name)!r}.")
+        if not is_several(own):
+            raise EdgeFsdilError(f"The pictures of {name!r} are not a list.", "Pass a list, even of one picture.")
+    return Examples(dict(pictures), {}, {})
+
+
+def folder_of(pictures: Labelled) -> Path | None:
+    return Path(pictures) if isinstance(pictures, str | os.PathLike) else None
+
+
+def is_several(pictures: object) -> bool:
+    """A list, an iterator or a stacked array, as against one picture."""
+    is_one = isinstance(pictures, str | bytes | bytearray | memoryview | Crop) or getattr(pictures, "ndim", 4) != 4
+    return isinstance(pictures, Iterable) and not is_one
 
 
 def labelled_views(
@@ -69,20 +95,20 @@ def labelled_views(
     views = _Views(setup, camera, view)
     is_recording = frames and frames.is_file() and is_video(frames)
     rows = _stretches(table, frames, views) if frames and is_recording else _frames(setup, table, frames, views)
-    firsts: dict[LabelledView, _Row] = {}
+    firsts: dict[LabelledView, tuple[int, str]] = {}
     labelled: dict[str, dict[str, list[LabelledView]]] = {}
     class_names: dict[str, str] = {}
-    for row in rows:
-        each, first = row.picture, firsts.setdefault(row.picture, row)
-        if name_key(first.label) != name_key(row.label):
+    for line, label, each in rows:
+        if each not in firsts:  # a repeated row counts once
+            name = class_names.setdefault(name_key(label), clean_name(label, "class"))
+            labelled.setdefault(each.view.classifier, {}).setdefault(name, []).append(each)
+        first_line, first_label = firsts.setdefault(each, (line, label))
+        if name_key(first_label) != name_key(label):
             raise EdgeFsdilError(
-                f"Line {row.line} of {table} calls {each.view.name!r} in {each.file.name} {row.label!r}, "
-                f"and line {first.line} calls it {first.label!r}.",
+                f"Line {line} of {table} calls {each.view.name!r} in {each.file.name} {label!r}, "
+                f"and line {first_line} calls it {first_label!r}.",
                 "Remove the wrong row.",
             )
-        if first is row:
-            name = class_names.setdefault(name_key(row.label), clean_name(row.label, "class"))
-            labelled.setdefault(each.view.classifier, {}).setdefault(name, []).append(each)
     return labelled
 
 
@@ -154,7 +180,7 @@ def _frames(setup: Setup, table: Path, frames: Path | None, views: _Views) -> It
         view = views.named(row.view, where)
         camera = setup.cameras[view.camera]
         file = _frame_file(row.frame, by_path, where, frames) if frames else _past_frame(row.frame, camera, where)
-        yield _Row(row.line, row.label, LabelledView(file, view))
+        yield row.line, row.label, LabelledView(file, view)
 
 
 def _stretches(table: Path, video: Path, views: _Views) -> Iterator[_Row]:
@@ -175,7 +201,7 @@ def _stretches(table: Path, video: Path, views: _Views) -> Iterator[_Row]:
             count = math.ceil(FRAMES_PER_VIDEO / counts[name_key(span.label)])
             edge = min(_EDGE * (span.end - span.start), _MOST_EDGE_SECONDS)
             for seconds in np.linspace(span.start + edge, span.end - edge, 2 * count + 1)[1::2].tolist():
-                yield _Row(span.line, span.label, LabelledView(Moment(seconds, video, span.line, where), view))
+                yield span.line, span.label, LabelledView(Moment(seconds, video, span.line, where), view)
 
 
 def _frame_file(written: str, by_path: dict[str, list[Path]], where: str, frames: Path) -> Path:

@@ -1,12 +1,15 @@
-"""The keys of the tables in a site's file, and how they follow a view or a class that is renamed."""
+"""The tables in a site's file, their keys, and how they follow a view or a class that is renamed."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from edge_fsdil.core.errors import EdgeFsdilError
+from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.names import clean_name, name_key
 from edge_fsdil.versions.version import Version
 
@@ -16,6 +19,8 @@ Rate = Annotated[float, Meta(gt=0, le=1_000)]
 Threshold = Annotated[float, Meta(gt=0)]
 Rotation = Literal[0, 90, 180, 270]
 Text = str | int  # people leave the quotes off a password of digits
+Table = TypeVar("Table", bound=msgspec.Struct)
+Tables = dict[str, dict[str, Any]]  # by name, as they are written
 
 MOST_DIGITS = 12
 # Those of Home Assistant's binary sensors.
@@ -44,6 +49,7 @@ class ViewRules(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only
     on_class: str | int | None = None  # the class for which its binary sensor is on
 
     def rules(self) -> dict[str, Any]:
+        """These keys alone, with their classes' names cleaned."""
         if (self.device_class is None) != (self.on_class is None):
             raise EdgeFsdilError(
                 "`device_class` and `on_class` go together.", 'Write both, such as "door" and the class "open".'
@@ -112,6 +118,43 @@ class Meter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return msgspec.structs.replace(self, views=tuple(views), unit=unit, device_class=self.device_class or usual)
 
 
+@contextmanager
+def blaming(kind: str, name: str, file: Path) -> Iterator[None]:
+    try:
+        yield
+    except EdgeFsdilError as error:
+        raise EdgeFsdilError(f"The {kind} {name!r} in {file} is wrong. {error.cause}", error.next_step) from error
+    except (RuntimeError, OSError, ValueError) as error:  # such as a loop of links
+        raise EdgeFsdilError(
+            f"The {kind} {name!r} in {file} names a path that cannot be followed: {summarize(error)}.", "Correct it."
+        ) from error
+
+
+def named_tables(stored: dict[str, Any], kind: str, most: int, file: Path) -> Tables:
+    written = stored.get(f"{kind}s", {})
+    if not isinstance(written, dict) or not all(isinstance(table, dict) for table in written.values()):
+        raise EdgeFsdilError(f"The {kind}s in {file} have no names.", f"Start each with a line like [{kind}s.yard].")
+    if len(written) > most:
+        raise EdgeFsdilError(f"{file} has {len(written):,} {kind}s, and {most:,} are allowed.", "Split it into sites.")
+    tables: dict[str, tuple[str, Any]] = {}
+    for name, table in written.items():
+        with blaming(kind, name, file):
+            if name_key(name) in tables:
+                raise EdgeFsdilError(f"Another {kind} has that name.", "Rename one; capitals make no difference.")
+            tables[name_key(name)] = clean_name(name, kind), table
+    return dict(tables.values())
+
+
+def converted(written: Any, keys: type[Table]) -> Table:
+    try:
+        return msgspec.convert(written, keys, strict=False)
+    except msgspec.ValidationError as error:
+        raise EdgeFsdilError(
+            re.sub(r" - at `\$\.", " for `", summarize(error)).replace("Object", "It", 1) + ".",
+            f"Its keys are {', '.join(keys.__struct_fields__)}. Settings go above every table.",
+        ) from error
+
+
 def follow_views(readings: dict[str, Any], names: dict[str, str | None]) -> None:
     """In the file's tables of readings. `names` has each view's new name by its old one, or None once it is gone."""
     new = {name_key(old): name for old, name in names.items()}
@@ -125,11 +168,13 @@ def follow_views(readings: dict[str, Any], names: dict[str, str | None]) -> None
             table["views"] = [name for _, name in listed]
 
 
-def class_changes(before: Version, after: Version) -> dict[str, str | None]:
+def class_changes(before: Version | None, after: Version | None) -> dict[str, str | None]:
     """By the key of each name that has gone: its class's new name, or None if it was removed just now.
 
     A class that another version merely lacks may come back, and keeps its settings.
     """
+    if not (before and after):
+        return {}
     old, new = ({name_key(name) for name in version.class_names} for version in (before, after))
     heirs = {(entry.id, entry.text): entry.name for entry in after.classes if name_key(entry.name) not in old}
     is_removal = (after.origin.action, after.parent) == ("remove class", before.number)
@@ -137,12 +182,12 @@ def class_changes(before: Version, after: Version) -> dict[str, str | None]:
     return {key: name for key, name in gone.items() if key not in new and (name or is_removal)}
 
 
-def follow_classes(rules: dict[str, Any], heirs: dict[str, str | None]) -> dict[str, Any]:
+def follow_classes(view: ViewRules, heirs: dict[str, str | None]) -> dict[str, Any]:
     """Those of a view's rules that change with these `class_changes`. None removes one."""
     changes: dict[str, Any] = {}
-    if heirs.keys() & map(name_key, rules["least_confidence"]):
-        least = {heirs.get(name_key(name), name): share for name, share in rules["least_confidence"].items()}
+    if heirs.keys() & map(name_key, view.least_confidence):
+        least = {heirs.get(name_key(name), name): share for name, share in view.least_confidence.items()}
         changes["least_confidence"] = {name: share for name, share in least.items() if name} or None
-    if (key := name_key(rules["on_class"] or "")) in heirs:
-        changes |= {"on_class": heirs[key], "device_class": heirs[key] and rules["device_class"]}
+    if (key := name_key(str(view.on_class or ""))) in heirs:
+        changes |= {"on_class": heirs[key], "device_class": heirs[key] and view.device_class}
     return changes

@@ -1,4 +1,4 @@
-"""Labelled pictures, answered as their views would answer them, for the error report."""
+"""Labelled pictures, answered as their views would answer them, for the error report and its advice."""
 
 import logging
 import os
@@ -13,21 +13,21 @@ from edge_fsdil.classifier.answering import Demands, answers
 from edge_fsdil.classifier.classifier import ClassifierStore
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_order, quoted
-from edge_fsdil.learning.report import Score, ScoredPicture, advice_for
+from edge_fsdil.core.paths import home_path
+from edge_fsdil.learning.regions import tighter_region
+from edge_fsdil.learning.report import Flags, Score, ScoredPicture, advice_for
 from edge_fsdil.pictures.crops import Color, Crop, Cut, Enclosed
-from edge_fsdil.site.config import Setup, View, choose_name
-from edge_fsdil.site.flags import flags_of
+from edge_fsdil.site.config import Setup, Sight, View, choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.site.labelled import LabelledView, labelled_views, with_frames
+from edge_fsdil.site.labelled import Labelled, LabelledView, examples_of, folder_of, labelled_views, with_frames
 from edge_fsdil.versions.version import Version
-from edge_fsdil.workbench.framing import Framing
-from edge_fsdil.workbench.shots import PicturesByClass
+from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Progress
 
 log = logging.getLogger(__name__)
 
 
-class _Labelled(NamedTuple):
+class _Asked(NamedTuple):
     name: str
     label: str
     crop: Crop
@@ -36,26 +36,25 @@ class _Labelled(NamedTuple):
 
 
 def score_pictures(
-    store: ClassifierStore,
-    pictures: PicturesByClass,
-    framing: Framing,
-    view: View | None,
-    demands: Demands,
-    color: Color,
-    progress: Progress,
+    store: ClassifierStore, sight: Sight, given: Labelled, color: Color, flags: Flags, progress: Progress
 ) -> Score:
-    version = store.version()
+    """Of a folder with splits, the one to check with is scored."""
+    version, examples = store.version(), examples_of(given, sight.framing)
+    pictures = examples.check | examples.untaught or examples.learn
 
-    def labelled() -> Iterator[_Labelled]:
+    def asked() -> Iterator[_Asked]:
         numbered = ((label, number, each) for label, own in pictures.items() for number, each in enumerate(own, 1))
         to_name, to_cut = tee(numbered)
-        crops = framing.crops((picture for *_, picture in to_cut), version.cut, color)
+        crops = sight.framing.crops((picture for *_, picture in to_cut), version.cut, color)
         for crop, (label, number, picture) in zip(crops, to_name, strict=True):
             has_name = isinstance(picture, str | os.PathLike | Enclosed)
             name = str(picture) if has_name else f"picture {number} of {label!r}"
-            yield _Labelled(name, label, crop, demands, view)
+            yield _Asked(name, label, crop, sight.demands, sight.view)
 
-    return _score(store, version, labelled(), progress, sum(map(length_hint, pictures.values())))
+    score, tighter = _score(store, version, asked(), progress, sum(map(length_hint, pictures.values()))), None
+    if folder_of(given) and score.wrong and not score.foreign:
+        tighter = tighter_region(version, Shots(version, pictures, sight.framing), store.bench(version, progress))
+    return replace(score, advice=advice_for(version, None, score, tighter, flags._replace(has_more=True)))
 
 
 def score_table(
@@ -82,17 +81,16 @@ def score_table(
     return scores
 
 
-def _cut_out(setup: Setup, labels: dict[LabelledView, str], cut: Cut) -> Iterator[_Labelled]:
+def _cut_out(setup: Setup, labels: dict[LabelledView, str], cut: Cut) -> Iterator[_Asked]:
     places = {name: place for place, name in enumerate(setup.views)}
     in_order = sorted(labels, key=lambda each: (name_order(each.file.name), places[each.view.name]))
     for each, frame in with_frames(setup, in_order):
-        view, demands = each.view, Demands(each.view.unknown_threshold, each.view.least_confidence)
-        crop = view.crop(frame, cut)._replace(doubt=view.doubt_about(frame, cut))
-        yield _Labelled(each.frame_name, labels[each], crop, demands, view)
+        crop = each.view.crop(frame, cut)._replace(doubt=each.view.doubt_about(frame, cut))
+        yield _Asked(each.frame_name, labels[each], crop, each.view.demands, each.view)
 
 
 def _score(
-    store: ClassifierStore, version: Version, pictures: Iterable[_Labelled], progress: Progress, count: int
+    store: ClassifierStore, version: Version, pictures: Iterable[_Asked], progress: Progress, count: int
 ) -> Score:
     """A few at a time, so that no more than those are in memory."""
 
@@ -118,3 +116,20 @@ def _score(
     if score.foreign and len(score.classes) > 1:
         log.warning("Left out of the accuracy, since the classifier has no such class: %s.", quoted(score.foreign))
     return score
+
+
+def flags_of(
+    site: SiteFolder, name: str, view: str | None, files: Path | None = None, table: Path | None = None
+) -> Flags:
+    """By which an advised command finds a classifier, and the folder or recording and the table that were given."""
+    setup, homes = site.setup(), site.homes()
+    place = () if site.path == home_path(None) else ("--home", str(site.path))
+    own = [each.name for each in setup.views.values() if each.classifier == name]
+    classifier = (*place, *("--classifier", name) * (len(homes) > 1))
+    camera = (*place, "--view", view or own[0]) if len(setup.views) > 1 and own else classifier
+    if table:
+        given = (*(("--from", str(files)) if files else ()), "--labels", str(table), *(camera if view else classifier))
+    else:
+        are_cut_out = view is None and len(own) != 1
+        given = ("--from", str(files), *(("--home", str(homes[name])) if are_cut_out else camera)) if files else ()
+    return Flags(camera if view else classifier, camera, given)

@@ -1,14 +1,14 @@
 """What `status` tells of a classifier and of a site."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from edge_fsdil.classifier.classifier import ClassifierStore
+from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.pictures.region import Area
-from edge_fsdil.site.config import DEFAULT_NAME, Setup, View
-from edge_fsdil.site.rules import VIEW_RULES
-from edge_fsdil.workbench.framing import Framing
+from edge_fsdil.site.config import DEFAULT_NAME, Setup, Sight
+from edge_fsdil.site.folder import SiteFolder
+from edge_fsdil.versions.store import Home
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class SiteStatus:
     classifiers: dict[str, ClassifierStatus]
 
 
-def status_of(store: ClassifierStore, setup: Setup, framing: Framing, view: View | None) -> Status:
-    version, home = store.version(), store.home
+def status_of(store: ClassifierStore, setup: Setup, sight: Sight) -> Status:
+    version, home, framing, view = store.version(), store.home, sight.framing, sight.view
     named = home.pointer().version if home.exists() else None
     is_damaged = named not in (None, version.number) and store.describe(named or 0).damaged
     is_assumed = setup.is_flat and setup.config.camera is None
@@ -91,12 +91,19 @@ def status_of(store: ClassifierStore, setup: Setup, framing: Framing, view: View
     )
 
 
-def site_status(folder: Path, setup: Setup, classifiers: dict[str, ClassifierStatus]) -> SiteStatus:
-    cameras, views = {}, {}
+def site_status(site: SiteFolder) -> SiteStatus:
+    setup, found = site.setup(), SiteStatus(str(site.path), {}, {}, {})
     for name, camera in setup.cameras.items():
-        own = [view.name for view in setup.views_of(name)]
-        cameras[name] = CameraStatus(name, str(camera.address), camera.fps, own)
+        views = [view.name for view in setup.views_of(name)]
+        found.cameras[name] = CameraStatus(name, str(camera.address), camera.fps, views)
     for name, view in setup.views.items():
-        rules, threshold = {key: getattr(view, key) for key in VIEW_RULES}, view.unknown_threshold
-        views[name] = ViewStatus(name, view.camera, view.classifier, view.region, view.hold, threshold, rules)
-    return SiteStatus(str(folder), cameras, views, classifiers)
+        threshold, rules = view.unknown_threshold, view.rules()
+        found.views[name] = ViewStatus(name, view.camera, view.classifier, view.region, view.hold, threshold, rules)
+    for name, home in site.homes().items():
+        views, status, problem = [view.name for view in setup.views_using(home)], None, None
+        try:
+            status = status_of(site.store(home), setup, setup.sight(home)) if Home(home).exists() else None
+        except EdgeFsdilError as error:
+            problem = str(error)
+        found.classifiers[name] = ClassifierStatus(name, str(home), views, status, problem)
+    return found

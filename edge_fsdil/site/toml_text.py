@@ -1,12 +1,15 @@
-"""Putting an edit into the text of a site's file. Tables that it leaves alone keep every byte, and are not parsed."""
+"""The text of a site's file. Tables that an edit leaves alone keep every byte, and are not parsed."""
 
 import json
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import tomlkit
+
+from edge_fsdil.core.errors import EdgeFsdilError, summarize
 
 NAMED_TABLES, SINGLE_TABLE = ("cameras", "views", "readings"), "home_assistant"
 TABLES = (*NAMED_TABLES, SINGLE_TABLE)
@@ -18,6 +21,18 @@ _TABLE = re.compile(
 )
 _AFTERWORD = re.compile(r"(?m)^[ \t]*\n(?:[ \t]*(?:#.*)?\n)*\Z")  # comments after a blank line belong to no table
 _STRING_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|(#.*)""")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A missing file is an empty one."""
+    try:
+        return dict(msgspec.toml.decode(path.read_text(encoding="utf-8-sig") + "\n"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise EdgeFsdilError(
+            f"Cannot read {path}: {summarize(error)}.", "Correct the file, and save it as TOML in UTF-8."
+        ) from error
 
 
 def rewritten(text: str, document: dict[str, Any], renamed: dict[tuple[str, str], str]) -> str:

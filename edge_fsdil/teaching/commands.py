@@ -9,31 +9,34 @@ import numpy as np
 from PIL import Image
 
 from edge_fsdil.api import Classifier
-from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.scene import Position
 from edge_fsdil.classifier.classifier import ConflictError, Correction
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.pictures.frame import Frame, Shift
+from edge_fsdil.pictures.frame import Shift
 from edge_fsdil.pictures.region import Area, corners_of, parse_area, written_area
 from edge_fsdil.site.config import View
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.teaching.held import ROOM
 from edge_fsdil.watching.frame_loop import FrameLoop
-from edge_fsdil.watching.states import Edit, Row
+from edge_fsdil.watching.states import Edit, Reading, Row
 
 _ANSWER_SECONDS = 60.0  # from the frame on
 _PICTURE_SIZE = 640
+
+
+class UnavailableError(EdgeFsdilError):
+    """There is no picture just now."""
 
 
 class ViewCommands:
     """Safe across threads. Make it before the subscribers that publish its pictures."""
 
     def __init__(self, loop: FrameLoop) -> None:
-        self._loop, self._table, self._site = loop, loop.table, loop.site
+        self._loop, self._table = loop, loop.table
         # By camera and view. Whoever asks while a frame is being fetched waits for the next one.
         self._wanted: dict[str, dict[str, Future[Row]]] = {}
         self._judging: dict[str, Future[Row]] = {}  # by view
-        self._pictures: dict[str, bytes] = {}  # by view, the oldest first
+        self.pictures: dict[str, bytes] = {}  # by view with `picture`: a JPEG of its last change, the oldest first
         self._table.on_row.append(self._on_row)
         self._table.on_edit.append(self._on_edit)
 
@@ -49,36 +52,36 @@ class ViewCommands:
 
     def set_paused(self, view: str, paused: bool) -> None:
         if (own := self._view(view)).paused != paused:
-            self._site.change_view(own.name, None, {"paused": paused or None})
+            self._table.site.change_view(own.name, None, {"paused": paused or None})
         with self._table.lock:
             if (own := self._view(view)).paused:
                 self._table.record(self._table.unavailable(own))
         if own.paused != paused:
             raise ConflictError("EDGE_FSDIL_PAUSED overrides the file.", "Start `serve` without that variable.")
 
-    def correct(self, view: str, label: str) -> Correction:
-        """Teach the class of the picture that the view's latest reading is of."""
+    def latest_reading(self, view: str) -> Reading:
+        """One with a picture, which the view would still cut out like that."""
         with self._table.lock:
-            own = self._view(view)
-            crop = self._table.rows[own.name].reading.crop
-        classifier = Classifier(self._site, view=own.name)
-        if not (crop and crop.fits(own.taught_region, classifier.store.version().cut)):
-            raise ConflictError(f"There is no current picture of {own.name!r}.", "Try again when it shows a state.")
-        return classifier.correct(crop, label)
+            name = self._view(view).name
+            reading = self._table.rows[name].reading
+            if not (reading.crop and reading.prediction and self._table.is_current(name, reading.crop)):
+                raise UnavailableError(f"There is no current picture of {name!r}.", "Try again when it shows a state.")
+        return reading
 
-    def picture(self, view: str) -> bytes | None:
-        """A JPEG of its region at the last change of state, if the view has `picture` set."""
-        return self._pictures.get(view)
+    def correct(self, view: str, label: str, domain: str | None = None) -> Correction:
+        """Teach the class of that picture."""
+        crop = self.latest_reading(view).crop
+        assert crop is not None
+        return Classifier(self._table.site, view=view).correct(crop, label, domain=domain)
 
     def accept_position(self, camera: str, move_regions: bool) -> list[str]:
         """Returns the views that were paused, since they have left the picture."""
-        if (position := self._loop.position(camera)) is None:
+        if (feed := self._loop.feeds.get(camera)) is None:
             raise ConflictError(f"The camera {camera!r} is still being opened.", "Try again in a moment.")
-        with position.lock:
-            paused = accept(position, self._site, camera, move_regions)
+        with feed.position.lock:
+            paused = accept(feed.position, self._table.site, camera, move_regions)
             self._table.follow()  # before any frame comes unshifted
-        if opened := self._loop.cameras.get(camera):
-            opened.schedule.restart()
+        feed.camera.schedule.restart()
         return paused
 
     def _view(self, name: str) -> View:
@@ -94,8 +97,8 @@ class ViewCommands:
                     return
             failure = EdgeFsdilError("There was no answer in time.", "Ask again once the engine has been built.")
             try:
-                if opened := self._loop.cameras.get(camera):
-                    fresh_frame(opened)
+                if feed := self._loop.feeds.get(camera):
+                    feed.camera.one_fresh_frame()
                     with self._table.lock:
                         self._judging |= answers
                         self._loop.ask(answers)
@@ -111,20 +114,20 @@ class ViewCommands:
     def _on_row(self, row: Row) -> None:
         reading = row.reading
         if row.is_new_state and reading.crop and (view := self._table.setup.views[reading.view]).picture:
-            pixels, frame = reading.crop.pixels, self._loop.frame(view.camera)
-            if frame and frame.time == reading.time:  # of an earlier one that is judged again, only the crop is left
-                pixels = frame.pixels.array(view.region and view.region.box(*frame.size))
-            self._pictures.pop(view.name, None)
-            self._pictures[view.name] = as_jpeg(Image.fromarray(pixels), _PICTURE_SIZE)
-            while sum(map(len, self._pictures.values())) > ROOM["changes"]:
-                del self._pictures[next(iter(self._pictures))]
+            pixels, feed = reading.crop.pixels, self._loop.feeds.get(view.camera)
+            if feed and (frame := feed.frame) and frame.time == reading.time:  # else only its crop is left
+                pixels = frame.pixels.array(view.region and view.region.box(*frame.pixels.size))
+            self.pictures.pop(view.name, None)
+            self.pictures[view.name] = as_jpeg(Image.fromarray(pixels), _PICTURE_SIZE)
+            while sum(map(len, self.pictures.values())) > ROOM["changes"]:
+                del self.pictures[next(iter(self.pictures))]
         if (reading.asked or not reading.available) and (answer := self._judging.pop(reading.view, None)):
             answer.set_result(row)
 
     def _on_edit(self, edit: Edit) -> None:
         views = self._table.setup.views
-        kept = {edit.renamed.get(name, name): own for name, own in self._pictures.items() if name not in edit.ended}
-        self._pictures = {name: own for name, own in kept.items() if name in views and views[name].picture}
+        kept = {edit.renamed.get(name, name): own for name, own in self.pictures.items() if name not in edit.ended}
+        self.pictures = {name: own for name, own in kept.items() if name in views and views[name].picture}
         for name in [name for name in self._judging if views.get(name) != edit.setup.views.get(name)]:
             self._judging.pop(name).set_exception(EdgeFsdilError(f"The view {name!r} was changed.", "Ask again."))
 
@@ -142,7 +145,7 @@ def accept(position: Position, site: SiteFolder, camera: str, move_regions: bool
         parse_area(new): first for view in views if (new := regions[view.name]) and (first := view.taught_region)
     }
     scene.save()  # first, so that whoever reads the new regions knows them for the old
-    site.move_regions(regions)
+    site.update_views({name: {"region": new} if new else {"paused": True} for name, new in regions.items()})
     scene.forget()
     position.restart()
     position.watch(site.setup().scene(camera), camera, has_views=bool(setup.views_of(camera)), may_begin=True)
@@ -153,18 +156,8 @@ def _moved(region: Area, shift: Shift) -> list[Any] | None:
     return written_area(shift.moved(np.array(corners_of(region))), 4) if shift.shows(region) else None
 
 
-def fresh_frame(camera: Camera) -> Frame:
-    """One, after which a camera that is polled rests again."""
-    try:
-        return camera.fresh_frame()
-    finally:
-        camera.schedule.hurry(0)
-
-
 def as_jpeg(image: Image.Image, size: int) -> bytes:
-    """At most `size` pixels a side."""
-    if (scale := size / max(image.size)) < 1:
-        smaller = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-        image = image.resize(smaller, Image.Resampling.BILINEAR, reducing_gap=1.0)
+    """The image is shrunk to at most `size` pixels a side."""
+    image.thumbnail((size, size), Image.Resampling.BILINEAR, reducing_gap=1.0)
     image.save(encoded := io.BytesIO(), "JPEG", quality=80)
     return encoded.getvalue()

@@ -15,12 +15,13 @@ import numpy as np
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.core.names import name_key, quoted
+from edge_fsdil.core.names import find_name, name_key, quoted
 from edge_fsdil.pictures.crops import Crop, fine_jpeg, to_pixels
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import is_unchanged, thumbnail
 from edge_fsdil.pictures.region import Area, Region
 from edge_fsdil.site.config import UnknownNameError, View
+from edge_fsdil.site.rules import class_changes
 from edge_fsdil.versions.version import Version
 from edge_fsdil.watching.states import Edit, Reading, Row, StateTable
 
@@ -188,7 +189,7 @@ class HeldPictures:
     def add_moment(self, kind: str, view: View, signature: Array, time: float, crop: Crop) -> bool:
         """Whether it differs enough from the view's others of that kind, "seen" or "uploaded", to be kept."""
         with self.table.lock:
-            if not self.is_current(view.name, crop):
+            if not self.table.is_current(view.name, crop):
                 return False
             by_view = self._moments[kind]
             if view.name not in by_view:
@@ -200,10 +201,13 @@ class HeldPictures:
         """All of them, or none. Each takes the place of any picture with its number."""
         with self.table.lock:
             self.table.follow()
-            if not all(self.is_current(shot.view, shot.crop, shot.classifier) for shot in shots):
+            if not all(self.table.is_current(shot.view, shot.crop, shot.classifier) for shot in shots):
                 cause = self._tell(shots, "the region changed while they were being taken")
                 raise ConflictError(cause, "Take them again.")
-            added = [replace(shot, label=self._class_of(shot), content=shot.crop.pixels) for shot in shots]
+            added = []
+            for shot in shots:
+                label = find_name(shot.label or "", self.table.classes(shot.classifier), "class")
+                added.append(replace(shot, label=label, content=shot.crop.pixels))
             numbers = {shot.id for shot in added}
             all_shots = [*(shot for shot in self.shots if shot.id not in numbers), *added]
             if len(all_shots) > MOST_SHOTS or sum(shot.nbytes for shot in all_shots) > ROOM["shots"]:
@@ -226,13 +230,13 @@ class HeldPictures:
             self._lists["dropped"] = [*self._lists["dropped"], *dropped][-_MOST_RECENT:]
 
     def freeze(self, camera: str, frame: Frame) -> FrozenFrame:
-        if (excess := 3 * math.prod(frame.size) / ROOM["frozen"]) > 1:
-            frame = replace(frame, pixels=to_pixels(frame.image().reduce(math.ceil(math.sqrt(excess)))))
+        if (excess := 3 * math.prod(frame.pixels.size) / ROOM["frozen"]) > 1:
+            frame = replace(frame, pixels=to_pixels(frame.pixels.image().reduce(math.ceil(math.sqrt(excess)))))
         with self.table.lock:
-            self._frozen = [*self._frozen, FrozenFrame(_new_id(), camera, frame)][-_MOST_FROZEN:]
-            while len(self._frozen) > 1 and sum(3 * math.prod(one.frame.size) for one in self._frozen) > ROOM["frozen"]:
-                del self._frozen[0]
-            return self._frozen[-1]
+            self._frozen = frozen = [*self._frozen, FrozenFrame(_new_id(), camera, frame)][-_MOST_FROZEN:]
+            while len(frozen) > 1 and sum(3 * math.prod(one.frame.pixels.size) for one in frozen) > ROOM["frozen"]:
+                del frozen[0]
+            return frozen[-1]
 
     def frozen(self, number: int) -> FrozenFrame:
         for frozen in self._frozen.copy():
@@ -240,22 +244,12 @@ class HeldPictures:
                 return frozen
         raise _gone(number)
 
-    def is_current(self, name: str, crop: Crop, classifier: str | None = None) -> bool:
-        """Whether the view would cut it out like that now."""
-        view = self.table.setup.views.get(name)
-        if view is None or (version := self.table.versions.get(view.classifier)) is None:
-            return False
-        return crop.fits(view.taught_region, version.cut) and classifier in (None, view.classifier)
-
-    def _class_of(self, shot: HeldPicture) -> str:
-        version = self.table.versions[shot.classifier]
-        assert version is not None
-        return version.class_names[version.class_index(shot.label or "")]
-
     def _on_row(self, row: Row) -> None:
         """Runs for every reading, and does nothing for most."""
         reading, crop, found = row.reading, row.reading.crop, row.reading.prediction
-        if (reading.reused and not row.is_new_state) or not (crop and found and self.is_current(reading.view, crop)):
+        if (reading.reused and not row.is_new_state) or not (
+            crop and found and self.table.is_current(reading.view, crop)
+        ):
             return
         view, most_unsure = self.table.setup.views[reading.view], self.table.setup.config.unsure_frames
         if row.is_new_state:
@@ -277,30 +271,29 @@ class HeldPictures:
             now = setup.views.get(edit.renamed.get(old, old))
             if now and _framing(view, edit.versions) == _framing(now, versions):
                 views[old] = now.name
-        classes = {name: _class_names(edit.versions.get(name), version) for name, version in versions.items()}
+        labels = {}  # by classifier and the key of a class's name before: its name today, or None if it was removed
+        for name, version in versions.items():
+            present = {name_key(label): label for label in self.table.classes(name)}
+            labels[name] = present | class_changes(edit.versions.get(name), version)
 
         def followed(picture: HeldPicture) -> HeldPicture | None:
             """It has no label if its class is gone."""
             version = versions.get(picture.classifier)
             if not (picture.view in views and version and (picture.detail or picture.part == version.found_region)):
                 return None
-            label = classes[picture.classifier].get(picture.label or "")
+            label = labels[picture.classifier].get(name_key(picture.label or ""))
             return replace(picture, view=views[picture.view], label=label)
 
         waiting, aside, moved, nameless = [], [], [], []
-        for shot in self.shots:
+        for shot in self.shots + self._aside:
             if (new := followed(shot)) is None:
                 moved.append(shot)
             elif new.label is not None:
                 waiting.append(new)
-            elif _has_removed_class(edit.versions[shot.classifier], versions[shot.classifier]):
+            elif name_key(shot.label or "") in labels[shot.classifier]:
                 nameless.append(shot)
             else:
                 aside.append(replace(new, label=shot.label))
-        for shot in self._aside:
-            if new := followed(shot):
-                is_back = shot.label in self.table.classes(shot.classifier)
-                (waiting if is_back else aside).append(replace(new, label=shot.label))
         self._rewrite(followed)
         self.shots, self._aside = waiting, aside
         taught = {name for name, version in versions.items() if _has_learned(edit.versions.get(name), version)}
@@ -355,19 +348,6 @@ def _has_learned(before: Version | None, after: Version | None) -> bool:
     """Then it has other doubts."""
     ids = [[lesson.ids for lesson in version.lessons] for version in (before, after) if version]
     return len(ids) < 2 or ids[0] != ids[1]
-
-
-def _has_removed_class(before: Version | None, after: Version | None) -> bool:
-    """Rather than gone back to a version from before it."""
-    return not (before and after) or (after.origin.action, after.parent) == ("remove class", before.number)
-
-
-def _class_names(before: Version | None, after: Version | None) -> dict[str, str]:
-    """Today's name of each class that is left, by its name before."""
-    now = after.classes if after else ()
-    by_id, by_key = {new.id: new.name for new in now}, {name_key(new.name): new.name for new in now}
-    olds = before.classes if before else ()
-    return {old.name: name for old in olds if (name := by_key.get(name_key(old.name)) or by_id.get(old.id))}
 
 
 def group_alike(signatures: Array) -> list[list[int]]:

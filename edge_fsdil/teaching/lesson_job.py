@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +18,7 @@ from edge_fsdil.core.child import Child, KilledError, Send
 from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.core.files import write_atomically
 from edge_fsdil.teaching.held import HeldPicture, HeldPictures
-from edge_fsdil.watching.priority import learning_running, lower_priority
+from edge_fsdil.watching.priority import LEARNING, lower_priority
 from edge_fsdil.watching.states import Edit
 
 MARKER_FILE = "lesson-in-progress.json"  # so that the next start can tell what became of a lesson
@@ -78,8 +78,11 @@ class LessonJob:
         version = self._held.table.versions.get(self.latest.classifier or "")
         return bool(version and version.lessons and self.latest.lesson_id in version.lessons[-1].ids)
 
-    def has_shots(self) -> bool:
-        return self._last is not None
+    def overview(self) -> dict[str, Any]:
+        """The status without each shot's answer, which is too much to copy five times a second."""
+        latest = self.latest
+        brief = replace(latest, results={name: result.without_answers() for name, result in latest.results.items()})
+        return asdict(brief) | {"in_use": self.is_in_use(), "has_shots": self._last is not None}
 
     def start(self, classifier: Classifier, lesson: Lesson) -> JobStatus:
         """From the classifier's held shots, which go once they are learned. Refused ones stay, to be put right."""
@@ -200,15 +203,8 @@ class LessonJob:
             self._mark(result.domain, is_answering=True)
             self._take_in(result)
 
-        with learning_running(), _reporting(self._take_in):
-            first = run.begin(self._advance)
-            if first and run.is_finished():
-                result = first
-            else:
-                if first:
-                    on_first(first)
-                result = self._finish_in_child(run)
-            result = run.advised(result, self._advance)
+        with LEARNING.running(), _reporting(self._take_in):
+            result = classifier.teach(run, self._advance, on_first, self._finish_in_child)
         on_first(result) if result.activated else self._take_in(result)
         self._last = taught if result.suspects or any(step.kind == "region" for step in result.advice) else None
         if not result.activated:

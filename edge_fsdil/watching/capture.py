@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 from edge_fsdil.cameras.address import CameraAddress
 from edge_fsdil.cameras.camera import Camera
@@ -13,8 +13,9 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, most_varied_indices
-from edge_fsdil.site.config import DEFAULT_NAME, read_toml
+from edge_fsdil.site.config import DEFAULT_NAME
 from edge_fsdil.site.folder import SiteFolder
+from edge_fsdil.site.toml_text import read_toml
 from edge_fsdil.versions.store import Home
 
 _CANDIDATES_PER_SHOT = 4
@@ -23,20 +24,17 @@ _LEAST_SECONDS, _PATIENCE_SECONDS = 1.0, 3.0  # the second counts from the last 
 log = logging.getLogger(__name__)
 
 
-def open_camera(site: SiteFolder, name: str) -> FrameSource:
+@contextmanager
+def open_camera(site: SiteFolder, name: str) -> Iterator[FrameSource]:
     """The running process's camera, since a camera has one owner, unless a flag names another; else our own."""
-    settings = site.setup().cameras[name]
-    if borrowed := BorrowedCamera.find(site.path, name):
-        if site.flags.get("camera") is None or borrowed.is_at(settings.address):
-            log.info("Borrowing the camera %s from the running process.", borrowed.address)
-            return borrowed
-        borrowed.close()
-    own = Camera(settings, steady=Position(site.setup().scene(name), name).steady)
-    with ExitStack() as on_failure:
-        on_failure.callback(own.close)
+    settings, borrowed = site.setup().cameras[name], BorrowedCamera.find(site.path, name)
+    if borrowed and (site.flags.get("camera") is None or borrowed.is_at(settings.address)):
+        log.info("Borrowing the camera %s from the running process.", borrowed.address)
+        yield borrowed
+        return
+    with closing(Camera(settings, steady=Position(site.setup().scene(name), name).steady)) as own:
         own.wait_until_open()
-        on_failure.pop_all()
-    return own
+        yield own
 
 
 def remember_camera(site: SiteFolder, is_chosen: bool) -> None:
@@ -50,10 +48,11 @@ def remember_camera(site: SiteFolder, is_chosen: bool) -> None:
     address = setup.cameras[DEFAULT_NAME].address
     is_live = address.kind != "file"
     with suppress(EdgeFsdilError):  # a read-only home still classifies
-        is_first = "camera" not in read_toml(setup.file)
-        if not is_first and is_chosen and (running := BorrowedCamera.find(site.path)):
-            running.close()
-        elif (is_chosen or is_live) if is_first else (is_chosen and is_live):
+        if "camera" in read_toml(setup.file):
+            is_kept = is_chosen and is_live and not BorrowedCamera.find(site.path)
+        else:
+            is_kept = is_chosen or is_live
+        if is_kept:
             site.set_setting("camera", address.target)
 
 
@@ -80,7 +79,7 @@ def take_shots(camera: FrameSource, count: int, cut: Callable[[Frame], Crop]) ->
 
 def require_real_picture(frame: Frame, address: CameraAddress) -> None:
     """A raw CSI sensor opened as /dev/videoN gives flat green."""
-    sample = frame.crop(None, THUMBNAIL_SIZE).reshape(-1, 3)
+    sample = frame.pixels.crop(None, THUMBNAIL_SIZE).reshape(-1, 3)
     red, green, blue = sample.mean(axis=0)
     if sample.std(axis=0).max() < 2 and green > 60 and max(blue, red) < 20:
         raise EdgeFsdilError(

@@ -9,7 +9,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
@@ -17,28 +18,29 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.lending import Lender
 from edge_fsdil.cameras.scene import Position
-from edge_fsdil.classifier.answering import Demands, answers
+from edge_fsdil.classifier.answering import answers
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.pictures.crops import Cut
+from edge_fsdil.pictures.folders import listed_files
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, is_unchanged
 from edge_fsdil.pictures.pixels import ArrayPixels
-from edge_fsdil.pictures.playback import decoded, listed_files, read_ahead
 from edge_fsdil.pictures.region import Area, within
+from edge_fsdil.pictures.video import is_video, recording_frames
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.capture import remember_camera
-from edge_fsdil.watching.feeds import FOLLOW_SECONDS, Arrival, CameraFeed, Feed, Feeds, Look, Track
-from edge_fsdil.watching.judges import Judge, Judges
-from edge_fsdil.watching.priority import EngineShare, inference_running
+from edge_fsdil.watching.feeds import FOLLOW_SECONDS, Arrival, CameraFeed, Feed, Feeds, Judge, Judges, Look, Track
+from edge_fsdil.watching.priority import INFERENCE, EngineShare
 from edge_fsdil.watching.states import PAUSED, Debouncer, Reading, State, StateTable
 
 _UNTAUGHT_CUT = Cut(112)
 _CELL_PIXELS, _FEWEST_CELLS = 12, 6  # along one side of a thumbnail
+
+Decoded = tuple[Path, Frame, bool] | EdgeFsdilError  # the file, a frame, and whether it is the file's first
 
 log = logging.getLogger(__name__)
 
@@ -50,26 +52,14 @@ class FrameLoop:
         self.is_started = self.is_stopped = False
         self._only = camera and choose_name(camera, self.table.setup.cameras, "camera")
         self._news, self._share, self._resources = threading.Event(), EngineShare(), ExitStack()
-        self._judges = Judges(self.table)
-        self.troubles = self._judges.troubles
-        self._feeds = Feeds(self.table, self._judges, self._only, self._news.set)
+        self.judges = Judges(self.table)
+        self._feeds = Feeds(self.table, self.judges, self._only, self._news.set)
         self._asked: set[str] = set()  # views; the table's lock guards it
 
     @property
-    def cameras(self) -> dict[str, Camera]:
-        return {name: feed.camera for name, feed in self._feeds.by_camera.items()}
-
-    def position(self, camera: str) -> Position | None:
-        return feed.position if (feed := self._feeds.by_camera.get(camera)) else None
-
-    def frame(self, camera: str) -> Frame | None:
-        """The one that its views' latest readings are of."""
-        return feed.frame if (feed := self._feeds.by_camera.get(camera)) else None
-
-    def unfinished(self, frames: int | None) -> list[str]:
-        """The cameras that were lost before `watch` had all that it wanted of them."""
-        feeds = self._feeds.by_camera.items()
-        return [name for name, feed in feeds if feed.tracks and feed.camera.is_lost and feed.frames_taken != frames]
+    def feeds(self) -> dict[str, CameraFeed]:
+        """By camera."""
+        return self._feeds.by_camera
 
     def ask(self, views: Iterable[str]) -> None:
         """Judge them on their camera's newest frame, and settle and report their states at once. From any thread."""
@@ -80,10 +70,11 @@ class FrameLoop:
     def start(self) -> None:
         """Open the engines, which may have to be built, and only then the cameras. `watch` does it if need be."""
         if not self.is_started:
-            self._judges.open_all()
+            self.judges.open_all()
             self._feeds.follow_edit()
-            self._resources.enter_context(closing(Lender(self.site.path, lambda: self.cameras)))
-            self._resources.enter_context(inference_running())
+            lender = Lender(self.site.path, lambda: {name: feed.camera for name, feed in self.feeds.items()})
+            self._resources.enter_context(closing(lender))
+            self._resources.enter_context(INFERENCE.running())
             self.is_started = True
 
     def stop(self) -> None:
@@ -98,7 +89,7 @@ class FrameLoop:
 
     def play(
         self,
-        paths: Sequence[Path],
+        paths: list[Path],
         on_error: Callable[[EdgeFsdilError], object] | None = None,
         frames: int | None = None,
         usual_fps: float | None = None,
@@ -111,9 +102,9 @@ class FrameLoop:
         name = choose_name(self._only, setup.cameras, "camera")
         if not setup.views_of(name):
             raise EdgeFsdilError(f"The camera {name!r} has no views.", "Add one in site.toml, or name another camera.")
-        self._judges.open_all()
+        self.judges.open_all()
         settings, scene = setup.cameras[name], setup.scene(name)
-        for item, seconds in read_ahead(decoded(files, settings.rotation, settings.fps or usual_fps)):
+        for item, seconds in _read_ahead(_decoded(files, settings.rotation, settings.fps or usual_fps)):
             if isinstance(item, EdgeFsdilError):
                 if on_error is None:
                     raise item
@@ -153,7 +144,7 @@ class FrameLoop:
         while not self.is_stopped:
             self._news.clear()
             yield from filter(self._record_unless_paused, self._step(frames))
-            feeds = self._feeds.by_camera.values()
+            feeds = self.feeds.values()
             wanted = [feed for feed in feeds if feed.frames_taken != frames]
             if any(feed.waiting for feed in feeds) or any(feed.has_new_frame for feed in wanted):
                 continue
@@ -164,7 +155,7 @@ class FrameLoop:
 
     def _step(self, frames: int | None) -> Iterator[Reading]:
         yield from self._feeds.follow()
-        feeds = self._feeds.by_camera.values()
+        feeds = self.feeds.values()
         for feed in feeds:
             if not feed.waiting and feed.frames_taken != frames:
                 yield from self._take_newest_frame(feed)
@@ -202,11 +193,11 @@ class FrameLoop:
     def _share_out(self, feed: Feed, arrival: Arrival, tracks: list[Track]) -> list[Reading]:
         """The readings that need no engine. The other views begin to wait, the changed ones first."""
         homes = {track.view.classifier: track.view.home for track in tracks}
-        judges = {name: self._judges.get(name, home) for name, home in homes.items()}
+        judges = {name: self.judges.get(name, home) for name, home in homes.items()}
         readings, looks = [], []
         for track in tracks:
             judge = judges[track.view.classifier]
-            if judge is None and self._judges.is_opening(track.view.classifier):
+            if judge is None and self.judges.is_opening(track.view.classifier):
                 continue
             doubt = track.view.doubt_about(arrival.frame, judge.version.cut if judge else _UNTAUGHT_CUT)
             if doubt or judge is None:
@@ -230,7 +221,7 @@ class FrameLoop:
         asked, readings = [], []
         for track, look in batch.items():
             crop = look.answer.crop if look.answer else track.view.crop(look.arrival.frame, judge.version.cut)
-            asked.append((crop, Demands(track.view.unknown_threshold, track.view.least_confidence)))
+            asked.append((crop, track.view.demands))
         for (track, look), answer in zip(batch.items(), answers(judge.version, judge.encoder, asked), strict=True):
             small = replace(look.arrival.frame, pixels=ArrayPixels(answer.crop.pixels))  # so that the frame is freed
             answered = look._replace(arrival=look.arrival._replace(frame=small), answer=answer)
@@ -302,6 +293,34 @@ def _look_unless_unchanged(track: Track, arrival: Arrival, judge: Judge) -> Look
 
 def _thumbnail(frame: Frame, area: Area | None) -> Array:
     """Coarser for a small view, since in cells of a few pixels a video's compression looks like change."""
-    left, top, right, bottom = area.box(*frame.size) if area else (0, 0, *frame.size)
+    left, top, right, bottom = area.box(*frame.pixels.size) if area else (0, 0, *frame.pixels.size)
     cells = round(math.sqrt((right - left) * (bottom - top)) / _CELL_PIXELS)
-    return frame.crop(area, min(max(cells, _FEWEST_CELLS), THUMBNAIL_SIZE)).astype(np.int16)
+    return frame.pixels.crop(area, min(max(cells, _FEWEST_CELLS), THUMBNAIL_SIZE)).astype(np.int16)
+
+
+def _decoded(files: list[Path], rotation: int, fps: float | None) -> Iterator[Decoded]:
+    """Pictures and recordings as a run of frames, in a camera's place."""
+    for file in files:
+        try:
+            if is_video(file):
+                for index, frame in enumerate(recording_frames(file, rotation, fps)):
+                    yield file, frame, index == 0
+            else:
+                yield file, Frame.of(file, 0, time.time(), rotation), True
+        except EdgeFsdilError as error:
+            yield error
+
+
+def _read_ahead(items: Iterator[Decoded]) -> Iterator[tuple[Decoded, float]]:
+    """The next is decoded while the engine runs. Each comes with the seconds that it took."""
+
+    def timed_next() -> tuple[Decoded | None, float]:
+        started = time.perf_counter()
+        return next(items, None), time.perf_counter() - started
+
+    with ThreadPoolExecutor(1) as decoder:
+        item, seconds = timed_next()
+        while item is not None:
+            coming = decoder.submit(timed_next)
+            yield item, seconds
+            item, seconds = coming.result()

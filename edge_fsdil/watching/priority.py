@@ -7,7 +7,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from edge_fsdil.core.paths import backbones_path
@@ -17,6 +17,35 @@ from edge_fsdil.core.paths import backbones_path
 NICENESS = 4
 _REST = 1.5  # times the engine's work, while learning needs the same cores
 _LONGEST_REST = 0.25  # seconds
+
+
+class Work:
+    """A kind that any process of this user may be doing."""
+
+    def __init__(self, name: str) -> None:
+        self._file = f".{name}.lock"
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as held:
+            with suppress(OSError):  # on a read-only disk both still work, only without taking turns
+                (folder := backbones_path().parent).mkdir(mode=0o700, parents=True, exist_ok=True)
+                descriptor = os.open(folder / self._file, os.O_RDONLY | os.O_CREAT, 0o600)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+            yield
+
+    def is_running(self) -> bool:
+        """Cheap enough to ask after every frame."""
+        try:
+            with (backbones_path().parent / self._file).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+
+INFERENCE, LEARNING = Work("inference"), Work("learning")
 
 
 class EngineShare:
@@ -34,30 +63,16 @@ class EngineShare:
         self._rested_at = min(max(self._rested_at, started) + owed, time.monotonic() + 2 * _LONGEST_REST)
 
     def rest_if_due(self) -> None:
-        if (overdue := self._rested_at - time.monotonic() - _LONGEST_REST) > 0 and is_learning():
+        if (overdue := self._rested_at - time.monotonic() - _LONGEST_REST) > 0 and LEARNING.is_running():
             time.sleep(overdue)
-
-
-def inference_running() -> AbstractContextManager[None]:
-    """Around a frame loop, which keeps to an `EngineShare`."""
-    return _announced("inference")
-
-
-def learning_running() -> AbstractContextManager[None]:
-    return _announced("learning")
-
-
-def is_learning() -> bool:
-    """In any process of this user. Cheap enough to ask after every frame."""
-    return _is_announced("learning")
 
 
 @contextmanager
 def behind_inference() -> Iterator[None]:
     """Around a lesson. If inference is running, the priority stays lower for the rest of this process."""
-    if _is_announced("inference"):
+    if INFERENCE.is_running():
         lower_priority()
-    with learning_running():
+    with LEARNING.running():
         yield
 
 
@@ -70,27 +85,3 @@ def lower_priority(process: int | None = None) -> None:
         with suppress(OSError, AttributeError):  # it has ended, or the system has no such policy
             os.setpriority(os.PRIO_PROCESS, thread, niceness)
             os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))  # waking, it never interrupts a frame
-
-
-@contextmanager
-def _announced(work: str) -> Iterator[None]:
-    with ExitStack() as held:
-        with suppress(OSError):  # on a read-only disk both still work, only without taking turns
-            _lock_path(work).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor = os.open(_lock_path(work), os.O_RDONLY | os.O_CREAT, 0o600)
-            held.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-        yield
-
-
-def _is_announced(work: str) -> bool:
-    try:
-        with _lock_path(work).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def _lock_path(work: str) -> Path:
-    return backbones_path().parent / f".{work}.lock"

@@ -11,6 +11,8 @@ from itertools import islice, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from edge_fsdil.classifier.answering import Prediction
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key, quoted
@@ -45,6 +47,7 @@ class State:
 UNKNOWN, UNAVAILABLE = State(None), State(None, available=False)
 PAUSED = State(None, available=False, reason="paused")
 NOT_ASKED = State(None, reason="not asked yet")
+Essence = tuple[State, str | None, int, bool]
 
 
 class Debouncer:
@@ -170,73 +173,58 @@ class Reading:
         }
 
 
-@dataclass(frozen=True)
-class ViewState:
-    """A view's state as other systems get it."""
+class Row(NamedTuple):
+    """A view's latest reading, and how it differs from the one before."""
 
-    state: str
-    label: str | None  # None when the state is unknown or unavailable
-    available: bool
-    confidence: float | None
-    time: float
-    version: int
-    drift: bool
-    view: str
-    camera: str
-    classifier: str
-    reason: str | None = None  # why it has no label
-    probabilities: dict[str, float] = field(default_factory=dict)  # of every class
-    untaught: tuple[str, ...] = ()  # classes of which it has learned no picture
+    reading: Reading
+    probabilities: dict[str, float]  # while a change is being held back, those of the last frame that showed the state
+    previous: State | None = None  # that of the reading before
+    since: float | None = None  # when the state began; None until the view has had a reading
+    is_news: bool = True  # an event, a new version or drift, or an answer that was asked for
 
-    @classmethod
-    def of(cls, reading: Reading, before: "ViewState | None" = None) -> "ViewState":
-        """While a change is being held back, the figures stay those of the last frame that showed the state."""
-        held, found = reading.held, reading.prediction
+    def followed_by(self, reading: Reading) -> "Row":
+        previous, found = None if self.since is None else self.state, reading.prediction
         probabilities = found.probabilities if found else {}
-        if held.label and found and before and before.label == held.label != found.label:
-            probabilities = before.probabilities
-        return cls(
-            state=held.name,
-            label=held.label,
-            available=held.available,
-            confidence=probabilities.get(held.label or ""),
-            time=reading.time,
-            version=reading.version,
-            drift=reading.drift,
-            view=reading.view,
-            camera=reading.camera,
-            classifier=reading.classifier,
-            reason=held.reason,
-            probabilities=probabilities,
-            untaught=found.untaught if found else (),
-        )
+        if found and reading.held == previous and reading.held.label not in (None, found.label):
+            probabilities = self.probabilities
+        is_news = previous is None or reading.asked or essence(reading) != essence(self.reading)
+        return Row(reading, probabilities, previous, self.since if reading.held == previous else reading.time, is_news)
 
     @property
-    def essence(self) -> tuple[object, ...]:
-        """What is worth a message when it changes."""
-        return self.label, self.available, self.reason, self.version, self.drift
+    def state(self) -> State:
+        return self.reading.held
 
-
-class Row(NamedTuple):
-    reading: Reading
-    state: ViewState
-    previous: ViewState | None = None  # that of the reading before
-    since: float | None = None  # when the state began; None until the view has had a reading
+    @property
+    def confidence(self) -> float | None:
+        return self.probabilities.get(self.state.label or "")
 
     @property
     def is_new_state(self) -> bool:
-        before, now = self.previous, self.state
-        return before is None or (before.label, before.available) != (now.label, now.available)
+        return self.previous != self.state
 
     @property
     def is_event(self) -> bool:
         """A new state, or a new reason for having no class."""
-        return self.is_new_state or (self.previous is not None and self.previous.reason != self.state.reason)
+        return self.previous is None or self.is_new_state or self.previous.reason != self.state.reason
 
-    @property
-    def is_news(self) -> bool:
-        """An event, a new version or drift, or an answer that was asked for."""
-        return self.previous is None or self.previous.essence != self.state.essence or self.reading.asked
+    def as_json(self) -> dict[str, Any]:
+        """The state as other systems get it."""
+        reading, state = self.reading, self.state
+        return {
+            "state": state.name,
+            "label": state.label,
+            "available": state.available,
+            "confidence": self.confidence,
+            **{name: getattr(reading, name) for name in ("time", "version", "drift", "view", "camera", "classifier")},
+            "reason": state.reason,
+            "probabilities": self.probabilities,
+            "untaught": reading.prediction.untaught if reading.prediction else (),
+        }
+
+
+def essence(reading: Reading) -> Essence:
+    """What is worth a message when it changes."""
+    return reading.held, reading.held.reason, reading.version, reading.drift
 
 
 class Edit(NamedTuple):
@@ -263,6 +251,13 @@ class StateTable:
     def classes(self, classifier: str) -> list[str]:
         return version.class_names if (version := self.versions.get(classifier)) else []
 
+    def is_current(self, name: str, crop: Crop, classifier: str | None = None) -> bool:
+        """Whether the view would cut it out like that now."""
+        view = self.setup.views.get(name)
+        if view is None or (version := self.versions.get(view.classifier)) is None:
+            return False
+        return crop.fits(view.taught_region, version.cut) and classifier in (None, view.classifier)
+
     def follow(self) -> None:
         """Take in whatever anyone has changed. A view that is new, or has moved, is unavailable until it is read."""
         with self.lock:
@@ -275,9 +270,7 @@ class StateTable:
             edit = Edit(before, self.versions, renamed, [name for name in self.rows if name not in kept | renamed])
             self.setup, self.versions = setup, versions
             self._warn_of_strays(edit)
-            unread = (self.unavailable(view) for name, view in setup.views.items() if name not in kept)
-            rows = kept | {reading.view: Row(reading, ViewState.of(reading)) for reading in unread}
-            self.rows = {name: rows[name] for name in setup.views}
+            self.rows = {name: kept.get(name) or Row(self.unavailable(view), {}) for name, view in setup.views.items()}
             for subscriber in self.on_edit:
                 subscriber(edit)
 
@@ -288,14 +281,9 @@ class StateTable:
                 self.follow()
             if not _is_about(reading, self.setup.views.get(reading.view)):  # a last one from before an edit
                 return
-            old = self.rows[reading.view]
-            previous = None if old.since is None else old.state
-            row = Row(reading, ViewState.of(reading, previous), previous, old.since)
-            if row.is_new_state:
-                row = row._replace(since=reading.time)
-            if reading.drift and not old.state.drift:
+            if reading.drift and not self.rows[reading.view].reading.drift:
                 self._warn_of_drift(reading)
-            self.rows[reading.view] = row
+            row = self.rows[reading.view] = self.rows[reading.view].followed_by(reading)
             for subscriber in self.on_row:
                 subscriber(row)
 
@@ -307,7 +295,7 @@ class StateTable:
 
     def _warn_of_drift(self, reading: Reading) -> None:
         """Once for a classifier, however many of its views night falls on."""
-        if not any(row.state.drift and row.state.classifier == reading.classifier for row in self.rows.values()):
+        if not any(row.reading.drift and row.reading.classifier == reading.classifier for row in self.rows.values()):
             log.warning(
                 "The pictures%s have been unlike anything learned for a while. "
                 "If the light or the scene has changed, run `edge-fsdil learn`.",
@@ -329,7 +317,7 @@ class StateTable:
         added, renamed = [view for name, view in after.views.items() if name not in before.views], dict[str, str]()
         for name in before.views.keys() - after.views.keys():
             twins = [new.name for new in added if new.name == self.site.renamed.get(name)]
-            twins = twins or [new.name for new in added if new == replace(before.views[name], name=new.name)]
+            twins = twins or [new.name for new in added if structs.replace(new, name=name) == before.views[name]]
             if len(twins) == 1 and twins[0] not in renamed.values():
                 renamed[name] = twins[0]
         return renamed

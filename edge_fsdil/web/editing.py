@@ -8,17 +8,16 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from edge_fsdil.api import Status
-from edge_fsdil.cameras.address import CameraAddress, CameraSettings
+from edge_fsdil.cameras.address import CameraAddress, CameraSettings, ListedCamera
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.devices import find_cameras
-from edge_fsdil.cameras.hubs import FrigateCamera, HomeAssistantCamera, ListedCamera, home_assistant_for
+from edge_fsdil.cameras.hubs import FrigateCamera, HomeAssistantCamera, home_assistant_for
 from edge_fsdil.cameras.pinning import accept_certificate
 from edge_fsdil.core.limits import MAX_IMAGE_SIZE, MAX_VIEWS
 from edge_fsdil.core.names import find_name
-from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import Changes, checked_camera_changes
-from edge_fsdil.site.rules import DeviceClass
+from edge_fsdil.site.rules import DeviceClass, Rotation
 from edge_fsdil.teaching import lesson_job
 from edge_fsdil.teaching.starting import StartStatus
 from edge_fsdil.web.choices import ChosenCamera, ChosenClassifier, ChosenView, ClassifierName, Running
@@ -33,28 +32,24 @@ _TEST_PICTURE_SIZE = 960
 routes = APIRouter()
 
 
-class CameraChanges(JsonBody):
-    """What is left out stays as it is, except that a new `source` drops the password and the token."""
-
-    name: str | None = None
-    source: str | None = None
-    user: str | None = None
-    password: str | None = None
-    token: str | None = None
-    fps: Annotated[float, Field(gt=0, le=1_000)] | None = None
-    rotation: Literal[0, 90, 180, 270] | None = None
-
-
-class NewCamera(CameraChanges):
-    name: str
-    source: str
-
-
 class ServerBody(JsonBody):
     source: str
     user: str | None = None
     password: str | None = None
     token: str | None = None
+
+
+class NewCamera(ServerBody):
+    name: str
+    fps: Annotated[float, Field(gt=0, le=1_000)] | None = None
+    rotation: Rotation | None = None
+
+
+class CameraChanges(NewCamera):
+    """What is left out stays as it is, except that a new `source` drops the password and the token."""
+
+    name: str | None = None  # type: ignore[assignment]
+    source: str | None = None  # type: ignore[assignment]
 
 
 class CertificateBody(JsonBody):
@@ -94,14 +89,10 @@ class NameBody(JsonBody):
     name: str
 
 
-def _given(body: JsonBody) -> Changes:
-    return body.model_dump(mode="json", exclude_unset=True, exclude={"name"})
-
-
 @routes.get("/cameras/found")
-def found_cameras() -> list[dict[str, str]]:
+def found_cameras() -> list[ListedCamera]:
     """USB and CSI cameras on this device."""
-    return [{"name": camera.name, "source": camera.source} for camera in find_cameras()]
+    return find_cameras()
 
 
 @routes.post("/cameras/listed")
@@ -121,18 +112,18 @@ def test_camera(service: Running, body: CameraChanges, camera: str | None = None
     """A picture from a camera that is not added yet, or from the one named as it would be after these changes."""
     cameras = service.table.setup.cameras
     old = cameras[choose_name(camera, cameras, "camera")] if camera else None
-    changes = checked_camera_changes(_given(body) if old else {"source": ""} | _given(body))
+    changes = checked_camera_changes(body.changes() if old else {"source": ""} | body.changes())
     address = CameraAddress.parse(changes["source"]) if "source" in changes or old is None else old.address
     told = {key: changes.get(key, getattr(old, key, None)) for key in ("user", "password", "token", "rotation")}
     given: Changes = {key: value for key, value in told.items() if value}
     settings = CameraSettings(address, home_assistant=service.table.setup.home_assistant, **given)
-    for other in service.loop.cameras.values():
+    for other in (feed.camera for feed in service.loop.feeds.values()):
         if other.address == address and address.kind != "stream" and (frame := other.latest):  # it has one owner
             turn = (settings.rotation - other.settings.rotation) % 360
-            return jpeg(Frame.of(frame.image(), frame.number, frame.time, turn).image(), _TEST_PICTURE_SIZE)
+            return jpeg(frame.pixels.turned(turn).image(), _TEST_PICTURE_SIZE)
     with closing(Camera(settings)) as opened:
         opened.wait_until_open()
-        return jpeg((opened.latest or opened.fresh_frame()).image(), _TEST_PICTURE_SIZE)
+        return jpeg((opened.latest or opened.fresh_frame()).pixels.image(), _TEST_PICTURE_SIZE)
 
 
 @routes.put("/cameras/certificate", status_code=204)
@@ -144,13 +135,13 @@ def accept_changed_certificate(body: CertificateBody) -> None:
 @routes.post("/cameras", status_code=201)
 def add_camera(service: Running, body: NewCamera) -> dict[str, str]:
     """The source is a device or an rtsp, http(s), homeassistant, frigate or csi address, and never a file."""
-    return {"name": service.site.add_camera(body.name, _given(body))}
+    return {"name": service.site.add_camera(body.name, body.changes())}
 
 
 @routes.patch("/cameras")
 def change_camera(service: Running, camera: ChosenCamera, body: CameraChanges) -> dict[str, str]:
     """A new `rotation` turns its views' regions with the picture."""
-    return {"name": service.site.change_camera(camera, body.name, _given(body))}
+    return {"name": service.site.change_camera(camera, body.name, body.changes())}
 
 
 @routes.delete("/cameras", status_code=204)
@@ -163,7 +154,7 @@ def remove_camera(service: Running, camera: ChosenCamera) -> None:
 def add_views(service: Running, body: NewViews) -> dict[str, Any]:
     """The classifier is one of the site's, or a plain folder name in it. Left out, it is a new one."""
     camera = choose_name(body.camera, service.table.setup.cameras, "camera")
-    regions = [(view.name, _given(view).get("region")) for view in body.views]
+    regions = [(view.name, view.changes().get("region")) for view in body.views]
     names, classifier = service.site.add_views(camera, body.classifier, regions)
     return {"views": names, "classifier": classifier}
 
@@ -171,7 +162,7 @@ def add_views(service: Running, body: NewViews) -> dict[str, Any]:
 @routes.patch("/views")
 def change_view(service: Running, view: ChosenView, body: ViewChanges) -> dict[str, str]:
     """A `region` of null is the whole frame, and a `classifier` of null a new one. Either change drops its shots."""
-    changes = _given(body)
+    changes = body.changes()
     classes = service.table.classes(changes.get("classifier", view.classifier))
     if "least_confidence" in changes:
         least = (body.least_confidence or {}).items()

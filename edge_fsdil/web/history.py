@@ -1,7 +1,7 @@
 """The routes for the history: its changes of state, the time in each state, and timelines to draw."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, available_timezones
@@ -10,8 +10,8 @@ from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import StreamingResponse
 
 from edge_fsdil.core.errors import EdgeFsdilError
-from edge_fsdil.outputs.history import Change, parse_since
-from edge_fsdil.outputs.totals import StateTotal, Step, totals_as_csv
+from edge_fsdil.outputs.history import Bounds, Change, parse_since
+from edge_fsdil.outputs.totals import StateTotal, Step, Stretches, add_up, totals_as_csv
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.web.choices import Running
 
@@ -34,18 +34,10 @@ class TimelineBar:
 
 
 @dataclass
-class TimelineTotal:
-    state: str
-    label: str | None
-    available: bool
-    seconds: float
-
-
-@dataclass
 class Timeline:
     view: str
     spans: list[TimelineBar] = field(default_factory=list)  # the longest first, since short ones are drawn over them
-    totals: list[TimelineTotal] = field(default_factory=list)  # exact, and the longest first
+    totals: list[StateTotal] = field(default_factory=list)  # exact, and the longest first
 
 
 @dataclass
@@ -61,38 +53,38 @@ def _bounds(
     since: Annotated[str, Query(description="An age such as 2h or 7d, a date or a time.")] = "1d",
     until: Annotated[str | None, Query(description="In the same forms. Default: now.")] = None,
     view: Annotated[str | None, Query(description="It may have been removed. Default: all.")] = None,
-) -> tuple[float, float, str | None]:
+) -> Bounds:
     if view and view not in service.table.setup.views:
-        view = choose_name(view, [*service.outputs.events.views(), *service.table.setup.views], "view")
-    return parse_since(since), min(parse_since(until or "0s"), time.time()), view or None
+        view = choose_name(view, [*service.outputs.history.views(), *service.table.setup.views], "view")
+    return Bounds(parse_since(since), min(parse_since(until or "0s"), time.time()), view or None)
 
 
 def _zone(zone: Annotated[str | None, Query(description="Such as Europe/Paris. Default: the device's.")] = None) -> Any:
     return ZoneInfo(zone) if zone and zone in available_timezones() else None
 
 
-Bounds = Annotated[tuple[float, float, str | None], Depends(_bounds)]
+ChosenBounds = Annotated[Bounds, Depends(_bounds)]
 Zone = Annotated[ZoneInfo | None, Depends(_zone)]
 Limit = Annotated[int, Query(ge=1, le=_MOST_EVENTS)]
 
 
 @routes.get("/events")
-def events(service: Running, bounds: Bounds, limit: Limit = 1_000) -> list[Change]:
+def events(service: Running, bounds: ChosenBounds, limit: Limit = 1_000) -> list[Change]:
     """The stored changes of state, oldest first. The limit keeps the newest."""
-    return service.outputs.events.events(*bounds, limit)
+    return service.outputs.history.events(bounds, limit)
 
 
 @routes.get("/events.csv", **_CSV)
-def events_as_csv(service: Running, bounds: Bounds, zone: Zone) -> Response:
+def events_as_csv(service: Running, bounds: ChosenBounds, zone: Zone) -> Response:
     """All of them, for a spreadsheet."""
-    service.outputs.events.events(*bounds, limit=1)  # an unreadable history is refused before the 200
-    return _download("history.csv", service.outputs.events.csv(*bounds, zone))
+    service.outputs.history.events(bounds, limit=1)  # an unreadable history is refused before the 200
+    return _download("history.csv", service.outputs.history.csv(bounds, zone))
 
 
 @routes.get("/totals")
-def totals(service: Running, bounds: Bounds, zone: Zone, by: Step | None = None) -> list[StateTotal]:
+def totals(service: Running, bounds: ChosenBounds, zone: Zone, by: Step | None = None) -> list[StateTotal]:
     """The seconds in each state and the changes into it: in all, or `by` the whole local hour or day."""
-    found = service.outputs.events.totals(*bounds, by, zone)
+    found = service.outputs.history.totals(bounds, by, zone)
     if len(found) > _MOST_TOTALS:
         raise EdgeFsdilError(
             f"That is {len(found):,} rows, and {_MOST_TOTALS:,} are allowed.",
@@ -102,44 +94,42 @@ def totals(service: Running, bounds: Bounds, zone: Zone, by: Step | None = None)
 
 
 @routes.get("/totals.csv", **_CSV)
-def totals_for_a_spreadsheet(service: Running, bounds: Bounds, zone: Zone, by: Step | None = None) -> Response:
+def totals_for_a_spreadsheet(service: Running, bounds: ChosenBounds, zone: Zone, by: Step | None = None) -> Response:
     """The same, with no limit."""
-    return _download("totals.csv", totals_as_csv(service.outputs.events.totals(*bounds, by, zone), by))
+    return _download("totals.csv", totals_as_csv(service.outputs.history.totals(bounds, by, zone), by))
 
 
 @routes.get("/spans")
-def spans(service: Running, bounds: Bounds) -> Period:
+def spans(service: Running, bounds: ChosenBounds) -> Period:
     """For each view, a timeline at a screen's resolution and the exact seconds in each state.
 
     A history that is younger than the period fills the timelines all the same.
     """
-    (since, until, view), history, views = bounds, service.outputs.events, service.table.setup.views
+    (since, until, view), history, views = bounds, service.outputs.history, service.table.setup.views
     since = min(history.beginning(since, until), until - _SHORTEST_SECONDS)
     removed = [name for name in history.views() if name not in views]
-    found = timelines(history.stream(since, until, view), [view] if view else list(views) or removed, since, until)
+    shown = [view] if view else list(views) or removed
+    found = timelines(history.stretches(Bounds(since, until, view)), shown, (until - since) / _STEPS)
     return Period(since, until, found, removed)
 
 
-def timelines(events: Iterable[Change], views: list[str], since: float, until: float) -> list[Timeline]:
-    """`events` come oldest first. Only stretches of one state are ever joined, so that none is hidden."""
-    step, found = (until - since) / _STEPS, {view: Timeline(view) for view in views}
-    latest: dict[tuple[object, ...], TimelineBar] = {}
-    totals: dict[tuple[object, ...], TimelineTotal] = {}
-    for event in (event for event in events if event.view in found):
-        kind, timeline = (event.state, event.label, event.available), found[event.view]
-        for start, end in event.stretches(since, until):
-            if (last := latest.get(key := (event.view, kind))) is None:
-                timeline.totals.append(totals.setdefault(key, TimelineTotal(*kind, 0)))
-            totals[key].seconds = round(totals[key].seconds + end - start, 3)
-            if last and last.time <= start < last.until + step:
-                last.until, last.times = max(last.until, end), last.times + 1
-            else:
-                latest[key] = TimelineBar(*kind, start, end)
-                timeline.spans.append(latest[key])
+def timelines(stretches: Stretches, views: list[str], gap: float) -> list[Timeline]:
+    """Stretches less than `gap` apart are joined, but only those of one state, so that none is hidden."""
+    found = {kind.view: Timeline(kind.view) for kind in stretches.kinds}
+    latest: dict[int, TimelineBar] = {}
+    columns = stretches.times.tolist(), stretches.ends.tolist(), stretches.own.tolist()
+    for start, end, own in sorted(zip(*columns, strict=True)):
+        if (last := latest.get(own)) and start < last.until + gap:
+            last.until, last.times = max(last.until, end), last.times + 1
+        else:
+            view, state, label, available = stretches.kinds[own]
+            latest[own] = TimelineBar(state, label, available, start, end)
+            found[view].spans.append(latest[own])
+    for total in sorted(add_up(stretches), key=lambda total: -total.seconds):
+        found[total.view].totals.append(total)
     for timeline in found.values():
         timeline.spans.sort(key=lambda bar: bar.time - bar.until)
-        timeline.totals.sort(key=lambda total: -total.seconds)
-    return list(found.values())
+    return [found.get(view) or Timeline(view) for view in views]
 
 
 def _download(name: str, rows: Iterator[bytes]) -> Response:

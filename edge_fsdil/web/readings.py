@@ -16,7 +16,7 @@ from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.meters.digits import BLANK, MINUS, number_of, symbol_of, symbols_of
 from edge_fsdil.meters.meters import MeterState
 from edge_fsdil.pictures.crops import Crop
-from edge_fsdil.site.config import View, choose_name
+from edge_fsdil.site.config import View
 from edge_fsdil.site.rules import MOST_DIGITS, Measured
 from edge_fsdil.teaching.lesson_job import add_class
 from edge_fsdil.web.choices import Name, Running
@@ -71,13 +71,13 @@ def readings(service: Running) -> list[MeterState]:
 @routes.post("/readings", status_code=201)
 def add_reading(service: Running, body: NewReading) -> dict[str, str]:
     """`views` run from the most significant digit down."""
-    return {"name": service.site.change_reading(None, body.name, _changes(service, body))}
+    return {"name": service.site.change_reading(None, body.name, body.changes())}
 
 
 @routes.patch("/readings")
 def change_reading(service: Running, reading: ChosenReading, body: ReadingChanges) -> dict[str, str]:
     """Null removes a key. With more or fewer digits or decimals, its value begins again."""
-    return {"name": service.site.change_reading(reading, body.name, _changes(service, body))}
+    return {"name": service.site.change_reading(reading, body.name, body.changes())}
 
 
 @routes.delete("/readings", status_code=204)
@@ -148,9 +148,3 @@ def _crops(service: Service, views: list[View], frozen: int | None) -> list[Crop
     if any(view.camera not in frames for view in views):
         raise EdgeFsdilError("That frozen frame does not show all of the digits.", "Leave `frozen` out.")
     return [view.shot(frames[view.camera], service.classifier(view.classifier).store.version().cut) for view in views]
-
-
-def _changes(service: Service, body: ReadingChanges) -> dict[str, Any]:
-    changes = body.model_dump(exclude_unset=True, exclude={"name"})
-    views = service.table.setup.views
-    return changes | ({"views": [choose_name(name, views, "view") for name in body.views]} if body.views else {})

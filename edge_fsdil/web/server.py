@@ -22,13 +22,14 @@ from edge_fsdil.core.release import release
 from edge_fsdil.pictures.crops import TooLargeError
 from edge_fsdil.site.config import Config, UnknownNameError
 from edge_fsdil.site.folder import SiteFolder
+from edge_fsdil.teaching.commands import UnavailableError
 from edge_fsdil.web import certificate, editing, history, pairing, readings, teaching, watching
 from edge_fsdil.web.choices import Running
 from edge_fsdil.web.gatekeeper import PAGE, PAIRING_PATH, Gatekeeper, RefusedError, ingress_peer, is_loopback
 from edge_fsdil.web.service import Service
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
-_STATUSES = {UnknownNameError: 404, ConflictError: 409, TooLargeError: 413}
+_STATUSES = {UnknownNameError: 404, ConflictError: 409, TooLargeError: 413, UnavailableError: 503}
 _SEE_ROUTES = "/openapi.json describes each route."
 _MOST_FAULTS = 5
 _RENEWAL_SECONDS = 60.0
@@ -98,7 +99,7 @@ def _application(service: Service, token: str | None) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     def prometheus_metrics(service: Running) -> Response:
-        return Response(service.outputs.metrics(), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.outputs.metrics(service.job.is_running()), media_type=CONTENT_TYPE_LATEST)
 
     files = {file.name: file for file in PAGE.iterdir() if file.suffix in _MEDIA_TYPES}
 

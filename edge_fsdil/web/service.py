@@ -18,14 +18,14 @@ from edge_fsdil.pictures.crops import decode
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import SiteFolder
-from edge_fsdil.teaching.commands import ViewCommands, as_jpeg, fresh_frame
+from edge_fsdil.teaching.commands import UnavailableError, ViewCommands, as_jpeg
 from edge_fsdil.teaching.held import HeldPictures
 from edge_fsdil.teaching.lesson_job import LessonJob
 from edge_fsdil.teaching.starting import Starter
 from edge_fsdil.versions.store import Home
 from edge_fsdil.watching.frame_loop import FrameLoop
 from edge_fsdil.watching.states import Row
-from edge_fsdil.web.gatekeeper import RefusedError, Uploads
+from edge_fsdil.web.gatekeeper import Uploads
 
 MOST_UPLOAD_PIXELS = 16_000_000  # a larger JPEG is decoded at a smaller scale
 JPEG: dict[str, Any] = {"response_class": Response, "responses": {200: {"content": {"image/jpeg": {}}}}}
@@ -41,6 +41,10 @@ Result = TypeVar("Result")
 class JsonBody(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    def changes(self) -> dict[str, Any]:
+        """The keys of a table that were given."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude={"name"})
+
 
 class Service:
     """`infer`'s frame loop, with everything that subscribes to its table. `parts` takes it apart in order."""
@@ -52,7 +56,7 @@ class Service:
         self.commands = ViewCommands(self.loop)
         self.job = parts.enter_context(closing(LessonJob(site.path, self.held)))
         self.starter = parts.enter_context(closing(Starter(self.table)))
-        self.outputs = parts.enter_context(closing(Subscribers(self.table, self.job.is_running, self.commands)))
+        self.outputs = parts.enter_context(closing(Subscribers(self.table, self.commands)))
 
     def run(self) -> None:
         """Until the loop is stopped. If it fails, so does this, and a supervisor can start the process again."""
@@ -81,12 +85,12 @@ class Service:
 
     def camera(self, name: str) -> tuple[Camera, Frame]:
         """And its newest frame."""
-        camera = self.loop.cameras.get(name)
+        camera = feed.camera if (feed := self.loop.feeds.get(name)) else None
         if camera is None or (frame := camera.latest) is None:
             cause = camera and camera.trouble and camera.trouble.cause
-            raise RefusedError(503, cause or "The camera is unavailable.", "It is being reconnected.")
+            raise UnavailableError(cause or "The camera is unavailable.", "It is being reconnected.")
         is_old = camera.schedule.is_idle and time.time() - frame.time > _IDLE_FRAME_SECONDS
-        return camera, fresh_frame(camera) if is_old else frame
+        return camera, camera.one_fresh_frame() if is_old else frame
 
     async def with_upload(self, request: Request, work: Callable[[Image.Image], Result]) -> Result:
         """The request's body is a picture. One is decoded at a time."""

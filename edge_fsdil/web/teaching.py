@@ -25,9 +25,7 @@ from edge_fsdil.site.config import View, choose_name
 from edge_fsdil.teaching.held import MOST_SHOTS, HeldPicture
 from edge_fsdil.teaching.lesson_job import JobStatus
 from edge_fsdil.watching.capture import take_shots
-from edge_fsdil.watching.states import Reading
 from edge_fsdil.web.choices import ChosenCamera, ChosenClassifier, ChosenView, ClassifierName, Running, ViewFilter
-from edge_fsdil.web.gatekeeper import RefusedError
 from edge_fsdil.web.service import IMAGE_BODY, JPEG, JsonBody, Service, jpeg
 from edge_fsdil.workbench.framing import Framing
 
@@ -102,8 +100,8 @@ def _cut_for(service: Service, view: View, label: str) -> Callable[[Frame], Crop
     """An unknown class is refused before anything is captured. From a first shot on, the camera is followed."""
     version = service.classifier(view.classifier).store.version()
     version.class_index(label)
-    if position := service.loop.position(view.camera):
-        position.may_begin = True
+    if feed := service.loop.feeds.get(view.camera):
+        feed.position.may_begin = True
     return partial(view.shot, cut=version.cut, with_detail=service.table.setup.is_only_view(view))
 
 
@@ -111,14 +109,6 @@ def _drop(service: Service, numbers: set[int], may_return: bool) -> None:
     with service.table.lock:
         service.held.drop(numbers, may_return)
         service.job.follow_change(numbers)
-
-
-def _latest_reading(service: Service, view: View) -> Reading:
-    service.classifier(view.classifier)
-    reading = service.row(view.name).reading
-    if not (reading.crop and reading.prediction and service.held.is_current(view.name, reading.crop)):
-        raise RefusedError(503, "There is no current reading of this view.", "Try again when it shows a state.")
-    return reading
 
 
 @routes.get("/shots")
@@ -224,7 +214,7 @@ def freeze(service: Running, camera: ChosenCamera, time: str | None = None) -> d
 
 @routes.get("/frozen/{id}", **JPEG)
 def frozen_picture(service: Running, id: int) -> Response:
-    return jpeg(service.held.frozen(id).frame.image(), _FROZEN_SIZE)
+    return jpeg(service.held.frozen(id).frame.pixels.image(), _FROZEN_SIZE)
 
 
 @routes.post("/frozen/{id}/shots", status_code=201)
@@ -280,7 +270,8 @@ def recent_readings(service: Running, view: ChosenView) -> list[PictureInfo]:
 @routes.post("/recent", status_code=201)
 def hold_reading(service: Running, view: ChosenView) -> PictureInfo:
     """Add the latest reading to them, so that the picture which is looked at is the one that is corrected."""
-    return _listed([service.held.add_recent(_latest_reading(service, view))])[0]
+    service.classifier(view.classifier)  # refuses one that is not started
+    return _listed([service.held.add_recent(service.commands.latest_reading(view.name))])[0]
 
 
 @routes.put("/recent/{id}", status_code=204)
@@ -293,10 +284,10 @@ def keep_reading(service: Running, id: int) -> None:
 def correct(service: Running, body: CorrectBody, view: ViewFilter) -> Correction:
     """Teach one picture's class at once: a held `picture`, or else that of the view's latest reading."""
     if body.picture is None:
-        found: Reading | HeldPicture = _latest_reading(service, service.table.setup.view(view))
-    else:
-        found = service.held.find([body.picture])[0]
-    assert found.crop is not None
+        chosen = service.table.setup.view(view)
+        service.classifier(chosen.classifier)  # refuses one that is not started
+        return service.commands.correct(chosen.name, body.label, body.domain)
+    found = service.held.find([body.picture])[0]
     return service.classifier(None, found.view).correct(found.crop, body.label, domain=body.domain)
 
 

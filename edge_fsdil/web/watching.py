@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -11,7 +11,6 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from edge_fsdil.api import framing_of
 from edge_fsdil.cameras.address import CameraSettings
 from edge_fsdil.cameras.pinning import changed_certificates
 from edge_fsdil.classifier.answering import Prediction
@@ -20,13 +19,12 @@ from edge_fsdil.pictures.region import within
 from edge_fsdil.site.config import Setup, View
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.rules import VIEW_RULES
-from edge_fsdil.teaching.lesson_job import LessonJob
+from edge_fsdil.teaching.commands import UnavailableError
 from edge_fsdil.versions.version import Version
-from edge_fsdil.watching.states import Row, ViewState
+from edge_fsdil.watching.states import Row
 from edge_fsdil.web.choices import ChosenCamera, ChosenView, ClassifierName, Running, ViewFilter
 from edge_fsdil.web.gatekeeper import RefusedError
 from edge_fsdil.web.service import IMAGE_BODY, JPEG, JsonBody, Service, jpeg
-from edge_fsdil.workbench.framing import Framing
 
 _TICK_SECONDS = 0.2
 
@@ -42,11 +40,9 @@ def overview(service: Running) -> Overview:
     with table.lock:
         table.follow()
         setup, versions, rows = table.setup, table.versions, table.rows
-    views, spare, framings = _of_setup(site, setup)
-    classifiers = {name: _classifier(service, setup, name, own, framings[name]) for name, own in versions.items()}
+    views, spare = _of_setup(site, setup)
     return {
         "about": {
-            "is_site": site.has_site_file or len(setup.views) != 1,
             "problem": site.problem and str(site.problem),
             "fleet": service.outputs.fleet,
             "spare_classifiers": spare,
@@ -54,13 +50,13 @@ def overview(service: Running) -> Overview:
         },
         "cameras": {name: _camera(service, name, settings) for name, settings in setup.cameras.items()},
         "views": views,
-        "classifiers": classifiers,
+        "classifiers": {name: _classifier(service, setup, name, version) for name, version in versions.items()},
         "states": {name: _state(row, setup.views[name]) for name, row in rows.items()},
         "readings": service.outputs.meters.overview(),
         "work": {
             "shots": [shot.summary for shot in held.shots],
             "capturing": held.capturing.copy(),
-            "lesson": _lesson(service.job),
+            "lesson": service.job.overview(),
             "questions": [each.summary for each in held.newest("unsure", None)],
             "starting": service.starter.latest and asdict(service.starter.latest),
             "notices": held.notices(),
@@ -94,15 +90,15 @@ def status(service: Running, name: ClassifierName, only: ViewFilter) -> dict[str
 
 
 @routes.get("/state")
-def state(service: Running, view: ChosenView) -> ViewState:
+def state(service: Running, view: ChosenView) -> dict[str, Any]:
     """The held state, as MQTT gets it."""
-    return service.row(view.name).state
+    return service.row(view.name).as_json()
 
 
 @routes.get("/states")
-def states(service: Running) -> list[ViewState]:
+def states(service: Running) -> list[dict[str, Any]]:
     """That of every view."""
-    return [row.state for row in service.table.rows.values()]
+    return [row.as_json() for row in service.table.rows.values()]
 
 
 @routes.get("/reading")
@@ -112,13 +108,13 @@ def reading(service: Running, view: ChosenView) -> dict[str, Any]:
 
 
 @routes.post("/look")
-async def look_now(service: Running, view: ChosenView) -> ViewState:
+async def look_now(service: Running, view: ChosenView) -> dict[str, Any]:
     """Judge a fresh picture at once. The state needs no `hold`, and is published even if it is unchanged."""
     answer = await run_in_threadpool(service.commands.look_now, view.name)
     try:
-        return (await asyncio.shield(asyncio.wrap_future(answer))).state  # others may be waiting for it too
+        return (await asyncio.shield(asyncio.wrap_future(answer))).as_json()  # others may be waiting for it too
     except EdgeFsdilError as error:
-        raise RefusedError(503, error.cause, error.next_step) from None
+        raise UnavailableError(error.cause, error.next_step) from None
 
 
 class PauseBody(JsonBody):
@@ -134,7 +130,7 @@ def pause(service: Running, view: ChosenView, body: PauseBody) -> None:
 @routes.get("/picture", **JPEG)
 def picture_of_change(service: Running, view: ChosenView) -> Response:
     """The view's region at its last change of state."""
-    if (picture := service.commands.picture(view.name)) is None:
+    if (picture := service.commands.pictures.get(view.name)) is None:
         next_step = "Try again when it has shown a state." if view.picture else "Set `picture = true` for it."
         raise RefusedError(404, f"No picture of {view.name!r} is kept.", next_step)
     return Response(picture, media_type="image/jpeg")
@@ -153,7 +149,7 @@ def accept_position(service: Running, camera: ChosenCamera, body: PositionBody |
 @routes.get("/frame", **JPEG)
 def frame(service: Running, camera: ChosenCamera, size: Annotated[int, Query(ge=16, le=4096)] = 960) -> Response:
     """A camera's whole picture, at most `size` pixels a side."""
-    return jpeg(service.camera(camera)[1].image(), size)
+    return jpeg(service.camera(camera)[1].pixels.image(), size)
 
 
 @routes.post("/classify", openapi_extra=IMAGE_BODY)
@@ -174,21 +170,20 @@ def _changes(before: Overview, after: Overview) -> Overview:
 
 
 @lru_cache(maxsize=1)
-def _of_setup(site: SiteFolder, setup: Setup) -> tuple[dict[str, Any], list[str], dict[str, Framing]]:
-    """The views, the spare classifiers, and each classifier's framing."""
+def _of_setup(site: SiteFolder, setup: Setup) -> tuple[dict[str, Any], list[str]]:
+    """The views, and the spare classifiers."""
     keys = ("camera", "classifier", "region", *VIEW_RULES)
     views = {name: {key: getattr(view, key) for key in keys} for name, view in setup.views.items()}
-    framings = {name: framing_of(setup, home)[0] for name, home in setup.homes.items()}
-    return views, site.spare_classifiers(), framings
+    return views, site.spare_classifiers()
 
 
-def _classifier(service: Service, setup: Setup, name: str, version: Version | None, framing: Framing) -> dict[str, Any]:
-    trouble = service.loop.troubles.get(name)
+def _classifier(service: Service, setup: Setup, name: str, version: Version | None) -> dict[str, Any]:
+    trouble = service.loop.judges.troubles.get(name)
     about = {"started": version is not None, "trouble": trouble and str(trouble)}
     if version is None:
         return about | {"classes": [], "untaught": (), "conditions": [], "stale": [], "domain": None}
-    own_views = [view for view in setup.views.values() if view.classifier == name]
-    part = version.found_region
+    home, part = setup.homes[name], version.found_region
+    framing = setup.sight(home).framing
     return about | {
         "classes": version.class_names,
         "untaught": version.untaught,
@@ -198,12 +193,13 @@ def _classifier(service: Service, setup: Setup, name: str, version: Version | No
         "version": version.number,
         "backbone": version.backbone.name,
         "image_size": version.backbone.image_size,
-        "found_regions": {view.name: within(view.region, part) for view in own_views} if part else {},
+        "found_regions": {view.name: within(view.region, part) for view in setup.views_using(home)} if part else {},
     }
 
 
 def _camera(service: Service, name: str, settings: CameraSettings) -> dict[str, Any]:
-    camera, position = service.loop.cameras.get(name), service.loop.position(name)
+    feed = service.loop.feeds.get(name)
+    camera, position = (feed.camera, feed.position) if feed else (None, None)
     if camera is None or camera.settings != settings:
         status, camera = "opening" if service.loop.is_started else "building", None
     else:
@@ -221,23 +217,16 @@ def _camera(service: Service, name: str, settings: CameraSettings) -> dict[str, 
     }
 
 
-def _lesson(job: LessonJob) -> dict[str, Any]:
-    """Without each shot's answer, which is too much to copy five times a second. /api/learn has them."""
-    latest = job.latest
-    results = {name: result.without_answers() for name, result in latest.results.items()}
-    return asdict(replace(latest, results=results)) | {"in_use": job.is_in_use(), "has_shots": job.has_shots()}
-
-
 def _state(row: Row, view: View) -> dict[str, Any]:
     now, found = row.state, row.reading.prediction
     return {
-        "state": now.state,
+        "state": now.name,
         "label": now.label,
         "available": now.available,
-        "confidence": now.confidence and round(now.confidence, 2),
+        "confidence": row.confidence and round(row.confidence, 2),
         "best": found.best if found and now.label is None else None,
         "reason": now.reason,
-        "drift": now.drift,
+        "drift": row.reading.drift,
         "since": row.since,
         "looked": crop.time if view.look == "asked" and (crop := row.reading.crop) else None,
     }

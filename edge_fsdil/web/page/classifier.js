@@ -1,7 +1,7 @@
 // A classifier's classes and versions, and starting a new one.
 
 import { Button, Card, Field, Form, Segments, askName, confirm, dot, html, notice, problemNotice, quiet, toast, useLoaded } from "./controls.js";
-import { DIGITS, OwnerError, classesOf, get, isLoneHome, remembered, send, shotsWhere, site, until } from "./device.js";
+import { DIGITS, classesOf, get, remembered, send, shotsWhere, site, until } from "./device.js";
 import { clockTime, colorOf, count, dotted, link, percent, quoted, titleOf, untaughtWords } from "./words.js";
 
 const EXAMPLES = ["such as closed", "such as open"];
@@ -16,11 +16,6 @@ const ACTIONS = {
   "drop correction": "A correction dropped", merge: "Merged with another device's", adopt: "From the fleet",
 };
 
-function checkedName(name) {
-  if (!/^(unknown|unavailable)$/i.test(name.trim())) return name;
-  throw new OwnerError(`“${name.trim()}” is what a view says when it cannot tell. Choose another name.`);
-}
-
 // Starting
 
 export function StartForm({ classifier }) {
@@ -31,7 +26,7 @@ export function StartForm({ classifier }) {
   const { name: backbone, sizes = [] } = offers.find(({ name }) => name === typed.backbone) ?? offers[0] ?? {};
   const size = (sizes.find(({ pixels }) => pixels === Number(typed.size)) ?? sizes[0])?.pixels;
   const readyMade = READY_MADE[typed.kind];
-  const classes = () => readyMade?.classes ?? typed.classes.filter((name) => name.trim()).map(checkedName);
+  const classes = () => readyMade?.classes ?? typed.classes.filter((name) => name.trim());
   const start = (choice) => send("POST", "classifiers", { classifier }, { classes: classes(), ...choice });
   const startSmall = () => (change({ backbone: starting.fallback, size: null }), start({ backbone: starting.fallback }));
   const { status, stage, done, total } = starting;
@@ -59,7 +54,7 @@ export function StartForm({ classifier }) {
 // Classes
 
 const addClass = (classifier) => askName("A new class", "", async (name) => {
-  const added = await send("POST", "classes", { classifier }, { name: checkedName(name) });
+  const added = await send("POST", "classes", { classifier }, { name });
   await until(() => classesOf(classifier).includes(added.name));
   return added.name;
 }, "It is recognised once it has had a lesson or a correction.");
@@ -72,13 +67,13 @@ export const ClassButtons = ({ classifier, choose, except, verb, withNew }) => h
 
 export function ClassesCard({ classifier }) {
   const { started, classes, conditions: domains, backbone, image_size: size } = site.classifiers[classifier] ?? {};
-  const rename = (label) => askName(`Rename “${label}”`, label, (name) => send("PATCH", "classes", { classifier, label }, { name: checkedName(name) }));
+  const rename = (label) => askName(`Rename “${label}”`, label, (name) => send("PATCH", "classes", { classifier, label }, { name }));
   async function remove(label) {
     const waiting = shotsWhere("classifier", classifier).filter((shot) => shot.label === label).length;
     const lines = ["What it learned of this class is forgotten. An earlier version brings it back.", waiting > 0 && `Its ${count(waiting, "waiting shot")} will be dropped.`];
     if (await confirm(`Remove “${label}”?`, lines, "Remove it")) await send("DELETE", "classes", { classifier, label });
   }
-  return html`<${Card} title=${isLoneHome() ? "Classes" : `The classes of “${titleOf(classifier)}”`}>${!started ? html`<a class="button" href=${link("teach", { classifier })}>Name them</a>` : html`
+  return html`<${Card} title="The classes of “${titleOf(classifier)}”">${!started ? html`<a class="button" href=${link("teach", { classifier })}>Name them</a>` : html`
     <ul class="list">${classes.map((label) => html`<li class="row" key=${label}>
       <strong>${dot(colorOf(classifier, { label }))}${label}</strong>
       <${Button} class="small" label="Rename ${label}" action=${() => rename(label)}>Rename<//>

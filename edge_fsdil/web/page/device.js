@@ -11,7 +11,6 @@ for (const part of PARTS) [site[part], sortedNames[part]] = [Object.create(null)
 
 export const names = (part) => sortedNames[part];
 export const viewsWhere = (key, value) => names("views").filter((name) => site.views[name][key] === value);
-export const isLoneHome = () => site.about.is_site === false; // one camera and one box, whose names its owner never chose
 export const classesOf = (classifier) => site.classifiers[classifier]?.classes ?? [];
 export const DIGITS = [..."0123456789"];
 export const hasDigits = (classifier) => DIGITS.every((digit) => classesOf(classifier).includes(digit));

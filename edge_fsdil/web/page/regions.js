@@ -1,7 +1,7 @@
 // Marking what to watch in a camera's picture: one view, or a whole row at once.
 
 import { Button, Card, Field, Form, Segments, confirm, html, notice, quiet, toast, useRef, useState } from "./controls.js";
-import { OwnerError, isLoneHome, names, send, shotsWhere, site, until, viewsWhere } from "./device.js";
+import { OwnerError, names, send, shotsWhere, site, until, viewsWhere } from "./device.js";
 import { boxAround, clamp, cornersApart, cornersOf, distance, isConvex, isSlanted, joinRow, regionOf, splitRow } from "./geometry.js";
 import { CameraPicture, Handles, viewCorners, visiblePart } from "./pictures.js";
 import { count, go, link, quoted, titleOf } from "./words.js";
@@ -13,7 +13,6 @@ export function RegionsScreen({ camera, view }) {
   const [backTo, setBackTo] = useState(view);
   if (!site.cameras[camera]) return html`<${Card} title="This camera is gone"><a class="button" href=${link("setup")}>Back to Set up</a><//>`;
   function onDone({ renamed, classifier }) {
-    if (isLoneHome()) go("watch");
     if (renamed && renamed[0] === backTo) setBackTo(renamed[1]);
     if (classifier && !site.classifiers[classifier]?.started) go("teach", { classifier });
   }
@@ -70,8 +69,8 @@ function ViewForm({ camera, edit, parts, isAcross, change, open, finish }) {
   const namesake = spare.find((name) => name.toLowerCase() === edit.name.trim().toLowerCase()); // of a view that was removed
   const classifier = edit.classifier ?? namesake ?? (shape === "row" && neighbour ? neighbour.classifier : "");
   const known = [...names("classifiers").map((name) => [name, `The same as “${titleOf(name)}”`]), ...spare.map((name) => [name, `What “${name}” learned before`])];
-  const shapes = [["box", "Box"], !isLoneHome() && ["slanted", "Slanted"], !views.length && ["row", "Row"], ["whole", "Whole picture"]].filter(Boolean);
-  const [row, isNamed] = [views.length === 1 ? rowOf(views[0]) : [], views.length < 2 && !isLoneHome()];
+  const shapes = [["box", "Box"], ["slanted", "Slanted"], !views.length && ["row", "Row"], ["whole", "Whole picture"]].filter(Boolean);
+  const [row, isNamed] = [views.length === 1 ? rowOf(views[0]) : [], views.length < 2];
   const saving = (work) => async () => {
     change({ isSaving: true });
     const outcome = await work().finally(() => change({ isSaving: false }));
@@ -84,7 +83,7 @@ function ViewForm({ camera, edit, parts, isAcross, change, open, finish }) {
   }
   const reshape = (chosen) => change({ shape: chosen, corners: chosen === "box" ? cornersOf(boxAround(edit.corners)) : edit.corners });
   return html`<${Form} action=${saving(save)} about=${edit.corners}>
-    <h2>${isLoneHome() ? "Change the region" : views.length ? `Change ${views.length > 1 ? "the row " : ""}“${edit.opened.name}”` : "Mark what to watch"}</h2>
+    <h2>${views.length ? `Change ${views.length > 1 ? "the row " : ""}“${edit.opened.name}”` : "Mark what to watch"}</h2>
     ${views.length < 2 && html`<${Segments} label="Shape" options=${shapes} value=${shape} set=${reshape} />`}
     ${quiet(HINTS[shape] ?? "Drag the corners close around the part that changes.")}
     ${row.length > 1 && html`<${Button} class="small" action=${() => open(row)}>Change the whole row of ${row.length}<//>`}
@@ -96,7 +95,7 @@ function ViewForm({ camera, edit, parts, isAcross, change, open, finish }) {
     ${isNamed && known.length > 0 && html`<${Field} label="Its classes" options=${[["", "New ones, named next"], ...known]} value=${classifier}
       set=${(name) => change({ classifier: name })} hint="Views with the same classes share a classifier: a lesson in one teaches all." />`}
     <div class="buttons">
-      ${views.length > 0 && !isLoneHome() && html`<${Button} class="danger" action=${saving(() => removeViews(views))}>Remove<//>`}
+      ${views.length > 0 && html`<${Button} class="danger" action=${saving(() => removeViews(views))}>Remove<//>`}
       ${names("views").length > 0 && back}<button class="main">Save</button>
     </div>
   <//>`;

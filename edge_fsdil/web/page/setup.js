@@ -3,22 +3,19 @@
 import { ClassesCard, VersionsCard } from "./classifier.js";
 import { Button, Card, Field, Form, confirm, html, problemNotice, quiet, sheet } from "./controls.js";
 import { useLoaded, useState, useTyped } from "./controls.js";
-import { classesOf, get, isLoneHome, names, request, send, site, until, viewsWhere } from "./device.js";
+import { classesOf, get, names, request, send, site, until, viewsWhere } from "./device.js";
 import { Picture } from "./pictures.js";
 import { AcceptPosition, waitingWords } from "./regions.js";
 import { ReadingsCard } from "./readings.js";
 import { count, dotted, go, link, titleOf } from "./words.js";
 
 const TURNS = [[0, "Not at all"], [90, "A quarter turn right"], [180, "Upside down"], [270, "A quarter turn left"]];
-const LONE_HOME = "This device runs one camera and one region. For more, or to change the camera here, start it with “edge-fsdil serve --site FOLDER”.";
 
 export function SetupScreen() {
   const classifiers = names("classifiers");
   const add = () => sheet("Add a camera", ({ close }) => html`<${CameraForm} onDone=${(camera) => (close(), go("regions", { camera }))} />`);
-  const [first] = names("cameras");
-  const common = html`<${Card} title="Cameras">${isLoneHome()
-    ? html`<small>${site.cameras[first].source}</small><a class="button" href=${link("regions", { camera: first, view: names("views")[0] })}>Change the region</a>${quiet(LONE_HOME)}`
-    : html`<ul class="list">${names("cameras").map(cameraRow)}</ul><div class="buttons"><${Button} action=${add}>Add a camera<//></div>`}
+  const common = html`<${Card} title="Cameras">
+    <ul class="list">${names("cameras").map(cameraRow)}</ul><div class="buttons"><${Button} action=${add}>Add a camera<//></div>
   <//><${ReadingsCard} /><${AutomationsCard} />`;
   if (classifiers.length === 1) return html`<div class="grid">
     <div class="stack">${common}<${ClassesCard} classifier=${classifiers[0]} /></div><${VersionsCard} classifier=${classifiers[0]} />

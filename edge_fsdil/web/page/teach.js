@@ -3,7 +3,7 @@
 
 import { ClassButtons, StartForm } from "./classifier.js";
 import { Button, Card, Check, Field, FileButton, Segments, dot, html, notice, problemNotice, quiet, toast, useLoaded, useRef, useState } from "./controls.js";
-import { OwnerError, PICTURE_GONE, classesOf, get, getFile, hasDigits, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, until, viewsWhere } from "./device.js";
+import { OwnerError, PICTURE_GONE, classesOf, get, getFile, hasDigits, names, pictureKey, questionsOf, remembered, send, site, until, viewsWhere } from "./device.js";
 import { cornersOf } from "./geometry.js";
 import { LessonCard, relabel, waitingShots } from "./lesson.js";
 import { CameraPicture, HeldPicture } from "./pictures.js";
@@ -142,7 +142,7 @@ function Questions({ classifier }) {
   const isGone = () => !questionsOf(classifier).some(({ id }) => id === picture.id);
   const then = async (sent) => (await sent, until(isGone));
   return html`<div class="enlarged" key=${pictureKey(picture)}><${HeldPicture} ...${picture} /></div>
-    ${quiet(`What did ${isLoneHome() ? "it" : `“${picture.view}”`} show at ${clockTime(picture.time)}? Its guess is “${picture.label}”. ${count(waiting.length, "question")} left.`)}
+    ${quiet(`What did “${picture.view}” show at ${clockTime(picture.time)}? Its guess is “${picture.label}”. ${count(waiting.length, "question")} left.`)}
     <div class="choices" key="answers ${picture.id}">
       <${ClassButtons} classifier=${classifier} verb="It is" choose=${(label) => then(relabel([[picture, label]]))} />
       <${Button} action=${() => then(send("DELETE", `shots/${picture.id}`))}>Skip it<//>

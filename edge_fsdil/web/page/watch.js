@@ -2,7 +2,7 @@
 
 import { ClassButtons } from "./classifier.js";
 import { Button, Card, Form, confirm, dot, html, notice, problemNotice, quiet, sheet, toast, useLoaded } from "./controls.js";
-import { classesOf, get, hasDigits, isLoneHome, names, pictureKey, questionsOf, remembered, send, site, stateOf, until, viewsWhere } from "./device.js";
+import { classesOf, get, hasDigits, names, pictureKey, questionsOf, remembered, send, site, stateOf, until, viewsWhere } from "./device.js";
 import { cornersOf } from "./geometry.js";
 import { LastDay } from "./history.js";
 import { showOptions } from "./options.js";
@@ -62,7 +62,7 @@ function cameraCard(camera) {
 }
 
 const movedNotice = (camera) => site.cameras[camera]?.moved && notice(
-  `${isLoneHome() ? "The camera" : `“${camera}”`} has moved too far to be followed. Turn it back, or accept where it points now.`, html`<${AcceptPosition} camera=${camera} />`);
+  `“${camera}” has moved too far to be followed. Turn it back, or accept where it points now.`, html`<${AcceptPosition} camera=${camera} />`);
 
 // What a classifier needs from its owner, for as long as it does.
 function advice(classifier) {
@@ -97,7 +97,7 @@ export function ViewScreen({ view }) {
         <${CameraPicture} camera=${camera} views=${[view]} focus=${cornersOf(region)} focusKey=${String(region)} />
         <div class="verdict">
           <hgroup>
-            ${!isLoneHome() && quiet(view)}<h1 class="big">${dot(viewColor(view))}${stateWords(view)}</h1>
+            ${quiet(view)}<h1 class="big">${dot(viewColor(view))}${stateWords(view)}</h1>
             ${quiet(stateDetail(view))}${quiet(untaughtWords(classifier))}
           </hgroup>
           <div class="chips">
@@ -110,7 +110,7 @@ export function ViewScreen({ view }) {
       <//>
       <div class="stack"><${RecentPictures} view=${view} /><${LastDay} view=${view} /><div class="buttons">
         <a class="button" href=${link("teach", { classifier, view })}>Teach</a>
-        <a class="button" href=${link("regions", { camera, view })}>${isLoneHome() ? "Change the region" : "Move or rename"}</a>
+        <a class="button" href=${link("regions", { camera, view })}>Move or rename</a>
         ${look !== "asked" && lookButton}<${Button} key="pause" action=${pause}>${paused ? "Resume" : "Pause"}<//>
         <${Button} action=${() => showOptions(view)}>Options<//>
       </div></div>
