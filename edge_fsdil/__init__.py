@@ -11,8 +11,8 @@ if (_share := cpu_count()) < (os.cpu_count() or 1):
     os.environ.setdefault("OMP_NUM_THREADS", str(_share))
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
+from edge_fsdil.answering import Prediction
 from edge_fsdil.api import Classifier, Site
-from edge_fsdil.classifier.answering import Prediction
 from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation
 from edge_fsdil.classifier.export import Exported

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, overload
 from weakref import WeakSet
 
+from edge_fsdil.answering import Answer, Prediction, answers
 from edge_fsdil.classifier import transfer
-from edge_fsdil.classifier.answering import Answer, Prediction, answers
 from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation, explain
 from edge_fsdil.classifier.export import Exported, export_model
@@ -185,7 +185,7 @@ class Classifier(AbstractContextManager["Classifier"]):
         A version from the sums is active at once, which `on_first` hears of; trained prompts replace it where
         they help. A first lesson that nobody waits for makes only the version of its `method`.
         `check` holds pictures for the accuracy before and after. `afresh` forgets the earlier lessons. `settings` are
-        `epochs`, `seed` and the rest of docs/method.md. `progress` gets a stage's name, its steps done and in all.
+        `epochs`, `seed` and the rest of docs/settings.md. `progress` gets a stage's name, its steps done and in all.
         """
         shots, split, _ = examples_of(pictures, self.framing)
         held_out, flags = examples_of(check, self.framing).held_out if check else split, self.flags(folder_of(pictures))

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from edge_fsdil import Classifier, Site
+from edge_fsdil.answering import BELOW_LEAST, Demands, answers
 from edge_fsdil.head.head import UNLIKE
 from edge_fsdil.pictures.frame import TORN
-from edge_fsdil.workbench.answering import BELOW_LEAST, Demands, answers
 from pictures import picture
 from sites import record
 

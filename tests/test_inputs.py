@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.site.config import read_config
+from edge_fsdil.site.config import read_setup
 from edge_fsdil.site.folder import SiteFolder
 from pictures import picture, shots, write_folder
 
@@ -36,7 +36,7 @@ def test_a_class_that_only_the_test_split_has_is_checked_for_reading_unknown(tmp
 def test_files_from_windows_editors_equal_clean_ones(tmp_path):
     (tmp_path / "config.toml").write_bytes('\ufeff# the gate\r\n\r\n  camera = " csi://1 "  \r\nhold = 3\r\n'.encode())
     SiteFolder(tmp_path, {}).set_setting("roi", "0,0,1,1")
-    config = read_config(tmp_path)
+    config = read_setup(tmp_path, {}).config
     assert (config.camera, config.hold, config.roi) == ("csi://1", 3, "0,0,1,1")
     assert "# the gate" in (tmp_path / "config.toml").read_text()
 
@@ -45,7 +45,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     (tmp_path / "config.toml").write_text("hold = 1\nport = 1\ncamera = 1")
     monkeypatch.setenv("EDGE_FSDIL_HOLD", "2")
     monkeypatch.setenv("EDGE_FSDIL_PORT", "2")
-    config = read_config(tmp_path, hold=3)
+    config = read_setup(tmp_path, {"hold": 3}).config
     assert (config.hold, config.port, config.camera) == (3, 2, 1)
 
 
@@ -61,7 +61,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
 def test_a_wrong_setting_is_named(tmp_path, text, named):
     (tmp_path / "config.toml").write_bytes(text)
     with pytest.raises(EdgeFsdilError, match=named) as refusal:
-        read_config(tmp_path)
+        read_setup(tmp_path, {})
     assert "s3cret" not in str(refusal.value)
 
 

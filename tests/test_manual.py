@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.site.config import Config
-from edge_fsdil.workbench.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, CHANGELOG = ROOT / "docs/cli.md", ROOT / "CHANGELOG.md"

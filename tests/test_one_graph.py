@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from edge_fsdil import Classifier
+from edge_fsdil.answering import Demands, answers
 from edge_fsdil.engines.encoder import reference_encoder, shared_encoder
 from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.pictures.crops import Crop, prepare
-from edge_fsdil.workbench.answering import Demands, answers
 from pictures import CLASSES, odd_picture, picture, shots
 from test_tensorrt import gpu  # noqa: F401
 

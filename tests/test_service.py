@@ -76,6 +76,9 @@ def test_who_gets_in_and_what_they_may_send(home, spawn, camera):
     ] == ["127.0.0.1"]
 
     paths = [path.replace("{id}", "1") for path in http.get("/openapi.json").json()["paths"]]
+    assert set(http.get("/openapi.json").json()["components"]["schemas"]["ViewState"]["properties"]) == set(
+        served.get("state")
+    )
     assert {"/api/classify", "/api/learn", "/api/views", "/metrics", "/health"} < set(paths)
     with httpx.Client(base_url=served.url, headers={"authorization": "Bearer sesam"}, trust_env=False) as stranger:
         assert {path for path in paths if stranger.get(path).status_code != 401} == {"/health"}

@@ -12,7 +12,7 @@ from PIL import Image
 
 from camera import MjpegCamera, free_port
 from edge_fsdil import Classifier, Site
-from edge_fsdil.classifier.answering import answers
+from edge_fsdil.answering import answers
 from edge_fsdil.cli import guided
 from edge_fsdil.versions.store import Home
 from pictures import CLASSES, picture, shots, write_folder

@@ -6,7 +6,7 @@ import pytest
 import sites
 from camera import wait_for
 from edge_fsdil import Classifier, EdgeFsdilError
-from edge_fsdil.classifier.answering import BELOW_LEAST, Demands
+from edge_fsdil.answering import BELOW_LEAST, Demands
 from edge_fsdil.outputs import mqtt
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.states import Debouncer, State

@@ -25,6 +25,7 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
+from edge_fsdil.answering import Demands, prediction_of
 from edge_fsdil.cameras.scene import Scene
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.engines.encoder import Encoder, shared_encoder
@@ -40,7 +41,6 @@ from edge_fsdil.pictures.folders import subfolders
 from edge_fsdil.prompts.methods import Settings
 from edge_fsdil.teaching.held import UNSURE_BELOW
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
-from edge_fsdil.workbench.answering import Demands, prediction_of
 from edge_fsdil.workbench.framing import Framing
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Workbench

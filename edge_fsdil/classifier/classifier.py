@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from edge_fsdil.answering import Demands, answers
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import stamp_of
 from edge_fsdil.core.names import clean_name, name_key, refuse_reserved
@@ -22,7 +23,6 @@ from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.file import DamagedError
 from edge_fsdil.versions.store import Home, UnreadableError
 from edge_fsdil.versions.version import Version
-from edge_fsdil.workbench.answering import Demands, answers
 from edge_fsdil.workbench.shots import VIEWS, view_of
 from edge_fsdil.workbench.workbench import Progress, Workbench
 

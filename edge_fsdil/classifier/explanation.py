@@ -7,6 +7,7 @@ from operator import itemgetter
 import numpy as np
 from PIL import Image, ImageDraw
 
+from edge_fsdil.answering import Demands, Prediction, answers
 from edge_fsdil.core.arrays import Array, squared_distances
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.engines.encoder import Encoder
@@ -15,7 +16,6 @@ from edge_fsdil.head.sums import windows_of
 from edge_fsdil.model.readout import GRID, cell_weights
 from edge_fsdil.pictures.crops import Crop
 from edge_fsdil.versions.version import Version
-from edge_fsdil.workbench.answering import Demands, Prediction, answers
 
 PANEL_SIZE = 448  # pixels
 _FADE = (0.6, 1.3)  # of `map`: where the colour begins, and where it is full

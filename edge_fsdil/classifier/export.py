@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from edge_fsdil import pictures
+from edge_fsdil.answering import Demands
 from edge_fsdil.classifier.transfer import without_lone_shots
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import make_private_folder, replacing, write_atomically, writing
@@ -22,7 +23,6 @@ from edge_fsdil.model.inputs import prompt_inputs
 from edge_fsdil.model.readout import PROMPTED, blocks_of, patch_channels, spans_of
 from edge_fsdil.pictures.region import Quad, within
 from edge_fsdil.versions.version import Version
-from edge_fsdil.workbench.answering import Demands
 from edge_fsdil.workbench.framing import Framing
 
 _DESCRIPTION = "model.json"

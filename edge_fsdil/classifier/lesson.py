@@ -46,7 +46,7 @@ class Lesson:
     pictures: PicturesByClass = field(default_factory=dict)
     held_out: PicturesByClass = field(default_factory=dict)  # for the accuracy before and after
     method: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # `epochs`, `seed` and the rest of docs/method.md
+    settings: Mapping[str, Any] = field(default_factory=dict)  # `epochs`, `seed` and the rest of docs/settings.md
     force: bool = False  # activate the result even if the guard objects
     afresh: bool = False  # forget the earlier lessons, and keep the classes
     color: Color = "rgb"  # the channel order of arrays

@@ -130,7 +130,7 @@ class Learning(Source):
     force: Annotated[bool, Option("--force", help="Activate the result even if the guard objects.")] = False
     assignments: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="A learning setting from docs/method.md; may be repeated."),
+        Option("--set", metavar="KEY=VALUE", help="A learning setting from docs/settings.md; may be repeated."),
     ] = None
 
     def lesson(self, domain: str, **more: Any) -> Lesson:

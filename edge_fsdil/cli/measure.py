@@ -40,7 +40,7 @@ def evaluate(
     epochs: Epochs = None,
     assignments: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="A setting from docs/method.md; a list such as beta=0.3,1 is swept."),
+        Option("--set", metavar="KEY=VALUE", help="A setting from docs/settings.md. A list, as 0.3,1, is swept."),
     ] = None,
     out: Annotated[Path | None, Option(help="For results.json and plots. The same command resumes from it.")] = None,
     home: options.Home = None,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from edge_fsdil.answering import Demands, prediction_of
 from edge_fsdil.core.arrays import Array, evenly
 from edge_fsdil.engines.encoder import Runtime
 from edge_fsdil.engines.interface import Choice
@@ -21,7 +22,6 @@ from edge_fsdil.learning.report import Score, ScoredPicture
 from edge_fsdil.pictures.region import Region
 from edge_fsdil.prompts.methods import METHODS, Settings, Task, Train
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Origin, Version
-from edge_fsdil.workbench.answering import Demands, prediction_of
 from edge_fsdil.workbench.shots import VIEWS, Shots
 from edge_fsdil.workbench.workbench import Workbench
 

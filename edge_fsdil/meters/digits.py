@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edge_fsdil.classifier.answering import Prediction
+from edge_fsdil.answering import Prediction
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.head.head import TOO_CLOSE

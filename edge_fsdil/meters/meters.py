@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from edge_fsdil.classifier.answering import Prediction
+from edge_fsdil.answering import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.files import locked, write_atomically
 from edge_fsdil.meters.digits import spelled

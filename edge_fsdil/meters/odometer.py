@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from edge_fsdil.classifier.answering import Prediction
+from edge_fsdil.answering import Prediction
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.meters.digits import Digits, Slack, spelled
 from edge_fsdil.site.rules import MOST_DIGITS, Meter

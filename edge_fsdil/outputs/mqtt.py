@@ -20,7 +20,8 @@ from edge_fsdil.core.names import printable
 from edge_fsdil.meters.digits import number_of
 from edge_fsdil.meters.meters import Meters
 from edge_fsdil.outputs.broker import topic_level
-from edge_fsdil.outputs.device import Classes, DeviceLink, discovery
+from edge_fsdil.outputs.device import DeviceLink
+from edge_fsdil.outputs.entities import Classes, discovery
 from edge_fsdil.site.config import Setup
 from edge_fsdil.teaching.commands import ViewCommands
 from edge_fsdil.watching.states import UNAVAILABLE, UNKNOWN, Essence, Reading, Row, StateTable, essence

@@ -4,6 +4,7 @@ import logging
 import uuid
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from typing import Any
 
 import httpx
 
@@ -76,7 +77,7 @@ class Subscribers:
 
     def _on_row(self, row: Row) -> None:
         if row.is_event or row.reading.asked:
-            fields = row.as_json()
+            fields: dict[str, Any] = dict(row.as_json())
             event = Change(until=fields["time"], **{key: fields[key] for key in fields.keys() & Change.__annotations__})
             with self._recorder.lock:  # so that the change and what is owed for it reach the disk as one
                 if row.is_event and self.is_stopping:

@@ -107,10 +107,6 @@ def fine_jpeg(pixels: Array) -> bytes:
     return encoded.getvalue()
 
 
-def to_image(picture: Picture) -> Image.Image:  # HANDOVER: to_pixels(picture).image()
-    return to_pixels(picture).image()  # HANDOVER
-
-
 def to_pixels(picture: Picture, color: Color = "rgb") -> Pixels:
     """`color` gives the channel order of an array. Bytes are the contents of a picture file."""
     if color not in ("rgb", "bgr"):

@@ -83,6 +83,3 @@ class Frame:
     def doubt_about(self, area: Area | None) -> str | None:
         """Why that part of it cannot be judged."""
         return self.doubt or (None if self.shift.shows(area) else OUT_OF_PICTURE)
-
-    def crop(self, area: Area | None, size: int) -> Array:  # HANDOVER: frame.pixels.crop
-        return self.pixels.crop(area, size)  # HANDOVER

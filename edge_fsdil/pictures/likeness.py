@@ -24,9 +24,6 @@ def is_unchanged(before: Array, now: Array) -> Array:
     return unchanged
 
 
-are_unchanged = is_unchanged  # HANDOVER
-
-
 def details_of(thumbnails: Array) -> Array:
     """[pictures, side, side, 3] without their light and shade."""
     levels = thumbnails.astype(np.float32)

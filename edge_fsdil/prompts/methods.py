@@ -24,7 +24,7 @@ PER_CLASS = "class."  # state under this prefix has a row for each of the versio
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Everything that can be tuned about learning. docs/method.md explains each setting."""
+    """Everything that can be tuned about learning. docs/settings.md explains each setting."""
 
     epochs: Count | None = None  # None: the method's own, here and below
     batch: Count | None = None

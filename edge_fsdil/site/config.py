@@ -17,9 +17,9 @@ import httpx
 import msgspec
 from msgspec import Meta
 
+from edge_fsdil.answering import Demands
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, HomeAssistant
 from edge_fsdil.cameras.scene import Scene, landmarks_file
-from edge_fsdil.classifier.answering import Demands
 from edge_fsdil.core.errors import EdgeFsdilError, summarize
 from edge_fsdil.core.limits import MAX_CAMERAS, MAX_VIEWS
 from edge_fsdil.core.names import find_name, name_key, quoted
@@ -239,10 +239,6 @@ def choose_name(name: str | None, known: Collection[str], kind: str) -> str:
             f"This site has {len(known)} {kind}s.", f"Name the {kind} (--{kind}): one of {quoted(known)}."
         )
     return next(iter(known))
-
-
-def read_config(folder: Path, **flags: Any) -> Config:
-    return read_setup(folder, flags).config
 
 
 def read_setup(folder: Path, flags: dict[str, Any], needs_view: bool = False) -> Setup:

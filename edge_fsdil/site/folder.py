@@ -18,11 +18,12 @@ import numpy as np
 
 from edge_fsdil.cameras.address import CameraAddress
 from edge_fsdil.cameras.scene import landmarks_file
-from edge_fsdil.classifier.classifier import ClassifierStore, EngineSettings
+from edge_fsdil.classifier.classifier import ClassifierStore
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.files import locked, stamp_of, write_edit
 from edge_fsdil.core.names import clean_name, name_key, name_order
 from edge_fsdil.core.paths import CONFIG_FILE, SITE_FILE, StrPath, home_path
+from edge_fsdil.engines.table import EngineSettings
 from edge_fsdil.pictures.region import corners_of, parse_area, turned_points, written_area
 from edge_fsdil.site.config import DEFAULT_NAME, FLAT_KEYS, Setup, as_tables, choose_name, parse_setup, read_setup
 from edge_fsdil.site.rules import VIEW_RULES, class_changes, follow_classes, follow_views

@@ -9,7 +9,7 @@ from operator import length_hint
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_fsdil.classifier.answering import Demands, answers
+from edge_fsdil.answering import Demands, answers
 from edge_fsdil.classifier.classifier import ClassifierStore
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_order, quoted

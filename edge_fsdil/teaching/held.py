@@ -25,7 +25,7 @@ from edge_fsdil.site.rules import class_changes
 from edge_fsdil.versions.version import Version
 from edge_fsdil.watching.states import Edit, Reading, Row, StateTable
 
-# Bytes for the whole site, however many views it has. docs/page.md states them.
+# Bytes for the whole site, however many views it has. docs/page.md states their sum.
 ROOM = {
     "shots": 64 << 20,
     "frozen": 24 << 20,

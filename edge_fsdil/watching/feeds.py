@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from edge_fsdil.answering import Answer
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.scene import Position
-from edge_fsdil.classifier.answering import Answer
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError, as_ours
 from edge_fsdil.engines.encoder import Encoder

@@ -10,7 +10,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
@@ -18,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
+from edge_fsdil.answering import answers
 from edge_fsdil.cameras.lending import Lender
 from edge_fsdil.cameras.scene import Position
-from edge_fsdil.classifier.answering import answers
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.pictures.crops import Cut
@@ -28,8 +27,8 @@ from edge_fsdil.pictures.folders import listed_files
 from edge_fsdil.pictures.frame import Frame
 from edge_fsdil.pictures.likeness import THUMBNAIL_SIZE, is_unchanged
 from edge_fsdil.pictures.pixels import ArrayPixels
+from edge_fsdil.pictures.playback import decoded, read_ahead
 from edge_fsdil.pictures.region import Area, within
-from edge_fsdil.pictures.video import is_video, recording_frames
 from edge_fsdil.site.config import choose_name
 from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.watching.capture import remember_camera
@@ -39,8 +38,6 @@ from edge_fsdil.watching.states import PAUSED, Debouncer, Reading, State, StateT
 
 _UNTAUGHT_CUT = Cut(112)
 _CELL_PIXELS, _FEWEST_CELLS = 12, 6  # along one side of a thumbnail
-
-Decoded = tuple[Path, Frame, bool] | EdgeFsdilError  # the file, a frame, and whether it is the file's first
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +101,7 @@ class FrameLoop:
             raise EdgeFsdilError(f"The camera {name!r} has no views.", "Add one in site.toml, or name another camera.")
         self.judges.open_all()
         settings, scene = setup.cameras[name], setup.scene(name)
-        for item, seconds in _read_ahead(_decoded(files, settings.rotation, settings.fps or usual_fps)):
+        for item, seconds in read_ahead(decoded(files, settings.rotation, settings.fps or usual_fps)):
             if isinstance(item, EdgeFsdilError):
                 if on_error is None:
                     raise item
@@ -296,31 +293,3 @@ def _thumbnail(frame: Frame, area: Area | None) -> Array:
     left, top, right, bottom = area.box(*frame.pixels.size) if area else (0, 0, *frame.pixels.size)
     cells = round(math.sqrt((right - left) * (bottom - top)) / _CELL_PIXELS)
     return frame.pixels.crop(area, min(max(cells, _FEWEST_CELLS), THUMBNAIL_SIZE)).astype(np.int16)
-
-
-def _decoded(files: list[Path], rotation: int, fps: float | None) -> Iterator[Decoded]:
-    """Pictures and recordings as a run of frames, in a camera's place."""
-    for file in files:
-        try:
-            if is_video(file):
-                for index, frame in enumerate(recording_frames(file, rotation, fps)):
-                    yield file, frame, index == 0
-            else:
-                yield file, Frame.of(file, 0, time.time(), rotation), True
-        except EdgeFsdilError as error:
-            yield error
-
-
-def _read_ahead(items: Iterator[Decoded]) -> Iterator[tuple[Decoded, float]]:
-    """The next is decoded while the engine runs. Each comes with the seconds that it took."""
-
-    def timed_next() -> tuple[Decoded | None, float]:
-        started = time.perf_counter()
-        return next(items, None), time.perf_counter() - started
-
-    with ThreadPoolExecutor(1) as decoder:
-        item, seconds = timed_next()
-        while item is not None:
-            coming = decoder.submit(timed_next)
-            yield item, seconds
-            item, seconds = coming.result()

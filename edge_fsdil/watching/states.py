@@ -12,8 +12,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from msgspec import structs
+from typing_extensions import TypedDict  # before Python 3.12, pydantic reads only this one
 
-from edge_fsdil.classifier.answering import Prediction
+from edge_fsdil.answering import Prediction
 from edge_fsdil.core.arrays import Array
 from edge_fsdil.core.names import name_key, quoted
 from edge_fsdil.engines.encoder import Runtime
@@ -173,6 +174,24 @@ class Reading:
         }
 
 
+class ViewState(TypedDict):
+    """A view's state as other systems get it."""
+
+    state: str
+    label: str | None
+    available: bool
+    confidence: float | None
+    time: float
+    version: int
+    drift: bool
+    view: str
+    camera: str
+    classifier: str
+    reason: str | None
+    probabilities: dict[str, float]
+    untaught: tuple[str, ...]
+
+
 class Row(NamedTuple):
     """A view's latest reading, and how it differs from the one before."""
 
@@ -207,15 +226,19 @@ class Row(NamedTuple):
         """A new state, or a new reason for having no class."""
         return self.previous is None or self.is_new_state or self.previous.reason != self.state.reason
 
-    def as_json(self) -> dict[str, Any]:
-        """The state as other systems get it."""
+    def as_json(self) -> ViewState:
         reading, state = self.reading, self.state
         return {
             "state": state.name,
             "label": state.label,
             "available": state.available,
             "confidence": self.confidence,
-            **{name: getattr(reading, name) for name in ("time", "version", "drift", "view", "camera", "classifier")},
+            "time": reading.time,
+            "version": reading.version,
+            "drift": reading.drift,
+            "view": reading.view,
+            "camera": reading.camera,
+            "classifier": reading.classifier,
             "reason": state.reason,
             "probabilities": self.probabilities,
             "untaught": reading.prediction.untaught if reading.prediction else (),

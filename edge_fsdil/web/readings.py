@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends
 from pydantic import Field
 
+from edge_fsdil.answering import Prediction
 from edge_fsdil.api import Classifier
-from edge_fsdil.classifier.answering import Prediction
 from edge_fsdil.classifier.classifier import ConflictError
 from edge_fsdil.classifier.lesson import Lesson
 from edge_fsdil.core.errors import EdgeFsdilError

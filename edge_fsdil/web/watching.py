@@ -11,9 +11,9 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
+from edge_fsdil.answering import Prediction
 from edge_fsdil.cameras.address import CameraSettings
 from edge_fsdil.cameras.pinning import changed_certificates
-from edge_fsdil.classifier.answering import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.pictures.region import within
 from edge_fsdil.site.config import Setup, View
@@ -21,7 +21,7 @@ from edge_fsdil.site.folder import SiteFolder
 from edge_fsdil.site.rules import VIEW_RULES
 from edge_fsdil.teaching.commands import UnavailableError
 from edge_fsdil.versions.version import Version
-from edge_fsdil.watching.states import Row
+from edge_fsdil.watching.states import Row, ViewState
 from edge_fsdil.web.choices import ChosenCamera, ChosenView, ClassifierName, Running, ViewFilter
 from edge_fsdil.web.gatekeeper import RefusedError
 from edge_fsdil.web.service import IMAGE_BODY, JPEG, JsonBody, Service, jpeg
@@ -90,13 +90,13 @@ def status(service: Running, name: ClassifierName, only: ViewFilter) -> dict[str
 
 
 @routes.get("/state")
-def state(service: Running, view: ChosenView) -> dict[str, Any]:
+def state(service: Running, view: ChosenView) -> ViewState:
     """The held state, as MQTT gets it."""
     return service.row(view.name).as_json()
 
 
 @routes.get("/states")
-def states(service: Running) -> list[dict[str, Any]]:
+def states(service: Running) -> list[ViewState]:
     """That of every view."""
     return [row.as_json() for row in service.table.rows.values()]
 
@@ -108,7 +108,7 @@ def reading(service: Running, view: ChosenView) -> dict[str, Any]:
 
 
 @routes.post("/look")
-async def look_now(service: Running, view: ChosenView) -> dict[str, Any]:
+async def look_now(service: Running, view: ChosenView) -> ViewState:
     """Judge a fresh picture at once. The state needs no `hold`, and is published even if it is unchanged."""
     answer = await run_in_threadpool(service.commands.look_now, view.name)
     try:

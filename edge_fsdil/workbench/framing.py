@@ -36,7 +36,12 @@ class Framing:
         else:
             frame, area = self._steady(self.whole(picture, color)), within(self.region, cut.part)
         return Crop(
-            frame.crop(area, cut.size), None, self.region_of(picture), None, cut.part, doubt=frame.doubt_about(area)
+            frame.pixels.crop(area, cut.size),
+            None,
+            self.region_of(picture),
+            None,
+            cut.part,
+            doubt=frame.doubt_about(area),
         )
 
     def crops(self, pictures: Iterable[Picture | Crop], cut: Cut, color: Color = "rgb") -> Iterator[Crop]:

@@ -17,7 +17,7 @@ from edge_fsdil.core.limits import MAX_IMAGES_PER_LEARN
 from edge_fsdil.core.names import name_key
 from edge_fsdil.head.sums import Outline
 from edge_fsdil.pictures.crops import Color, Crop, Cut, Enclosed, Picture
-from edge_fsdil.pictures.likeness import are_unchanged, share_a_scene, thumbnail
+from edge_fsdil.pictures.likeness import is_unchanged, share_a_scene, thumbnail
 from edge_fsdil.versions.version import Version, outline
 from edge_fsdil.workbench.framing import Framing, is_whole
 
@@ -153,7 +153,7 @@ class Shots:
         owners = np.zeros(_MOST_COMPARED, int)
         for index, label in enumerate(self.labels):
             small = thumbnail(self.pixels(index))
-            alike = owners[:count][are_unchanged(thumbnails[:count], small)]
+            alike = owners[:count][is_unchanged(thumbnails[:count], small)]
             clashes += [(other, index) for other in alike.tolist() if self.labels[other] != label]
             if (own := alike[self.labels[alike] == label]).size:
                 firsts[index] = own[0]

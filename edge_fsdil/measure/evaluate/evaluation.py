@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 import torch
 
+from edge_fsdil.answering import Demands, prediction_of
 from edge_fsdil.cameras.scene import Scene
 from edge_fsdil.core.arrays import Array, checksum, chunks
 from edge_fsdil.core.files import make_private_folder, write_atomically
@@ -34,7 +35,6 @@ from edge_fsdil.prompts.methods import Settings, Task, Trainer
 from edge_fsdil.prompts.pgo_ben import PgoBen, has_teacher
 from edge_fsdil.versions.file import DamagedError, encode_version, read_note, read_version
 from edge_fsdil.versions.version import DEFAULT_METHOD, SUMS_ONLY, Version
-from edge_fsdil.workbench.answering import Demands, prediction_of
 from edge_fsdil.workbench.framing import Framing
 from edge_fsdil.workbench.shots import Shots
 from edge_fsdil.workbench.workbench import Progress, Workbench

@@ -21,7 +21,7 @@ from edge_fsdil.model.backbone import SMALL_BACKBONE
 from edge_fsdil.model.inputs import Prompts, prompt_inputs
 from edge_fsdil.model.loading import load_weights, obtain_backbone
 from edge_fsdil.model.tower import make_tower, tensors
-from edge_fsdil.pictures.crops import Picture, prepare, to_image
+from edge_fsdil.pictures.crops import Picture, prepare, to_pixels
 from edge_fsdil.workbench.shots import Shots
 
 IMAGE_SIZE = 224
@@ -128,7 +128,7 @@ class VisionState(Peer):
         unprompted = prompt_inputs(Prompts.none(tower.shape).tokens[:, :0], tower.shape.layers, 1)
 
         def features(picture: Picture) -> Tensor:
-            boxed = np.asarray(ImageOps.pad(to_image(picture), (IMAGE_SIZE, IMAGE_SIZE), color="grey"))
+            boxed = np.asarray(ImageOps.pad(to_pixels(picture).image(), (IMAGE_SIZE, IMAGE_SIZE), color="grey"))
             tokens = tower.tokens(tensors(unprompted | {"image": boxed[None]}))
             return F.normalize(torch.cat([tokens[0, 0], tokens[0, 1:].mean(dim=0)]), dim=0)
 

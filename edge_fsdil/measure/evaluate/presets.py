@@ -146,7 +146,7 @@ def preset_protocol(folder: Path, preset: str) -> Protocol:
     except (OSError, KeyError, ValueError, EOFError, pickle.UnpicklingError) as error:
         raise EdgeFsdilError(
             f"Cannot read {getattr(error, 'filename', None) or folder} as {preset}: {summarize(error)}.",
-            "Unpack the official download there; docs/evaluate.md shows each layout.",
+            "Unpack the official download there. docs/evaluate.md shows each layout.",
         ) from error
 
 

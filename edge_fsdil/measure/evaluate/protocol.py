@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from edge_fsdil.answering import Prediction
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import name_key
 from edge_fsdil.model.backbone import DEFAULT_BACKBONE
 from edge_fsdil.pictures.folders import class_folders, subfolders
-from edge_fsdil.workbench.answering import Prediction
 from edge_fsdil.workbench.shots import choose_shots
 
 OUTCOMES = ("right", "unknown", "wrong")
