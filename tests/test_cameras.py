@@ -27,6 +27,7 @@ from edge_fsdil.cameras import devices, streams, web_cameras
 from edge_fsdil.cameras.address import CameraAddress, CameraSettings, redact
 from edge_fsdil.cameras.camera import Camera
 from edge_fsdil.cameras.lending import BorrowedCamera, Lender
+from edge_fsdil.cameras.schedule import FrameSchedule
 from edge_fsdil.cameras.web_cameras import split_pictures
 from edge_fsdil.pictures.crops import prepare
 from edge_fsdil.pictures.pixels import has_gstreamer, opencv
@@ -376,6 +377,17 @@ def test_a_slow_camera_has_its_usual_time_on_top_of_the_timeout():
     with slowly as url, open_camera(url, timeout=0.5) as camera:
         wait_for(lambda: camera.is_lost or camera.latest.number > 0)
         assert not camera.is_lost
+
+
+def test_a_camera_that_is_woken_from_a_rest_is_not_late():
+    schedule = FrameSchedule(fps=0.001)
+    schedule.served()
+    (resting := threading.Thread(target=schedule.rest, args=(0,))).start()
+    wait_for(lambda: schedule.rests_until > time.monotonic())
+    woken = time.monotonic()
+    schedule.hurry(10)
+    resting.join()
+    assert woken <= schedule.rests_until <= time.monotonic()
 
 
 def test_a_frozen_camera_is_lost_until_it_renews_and_a_dark_or_seldom_one_is_not(monkeypatch):

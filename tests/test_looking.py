@@ -71,7 +71,7 @@ def test_look_now_skips_the_pace_and_the_hold_and_reports_an_unchanged_state(sta
 
 
 def test_a_view_that_waits_to_be_asked_leaves_its_camera_alone(start, camera, quick_home, tmp_path):
-    site = write_site(tmp_path / "site", camera.url, quick_home, {"timeout": 1})
+    site = write_site(tmp_path / "site", camera.url, quick_home, {"timeout": 3})
     with editing(site) as (_, views):
         views["left"]["look"], views["right"]["paused"] = "asked", True
     served = start(site)

@@ -60,6 +60,7 @@ class FrameSchedule:
         """For a camera that is polled: until the next frame is wanted."""
         earliest = time.monotonic() + at_least
         while not self.closed.is_set():
+            earliest = max(earliest, time.monotonic())  # or one that is woken would seem late by its whole rest
             self.rests_until = earliest if self.is_hurried else max(earliest, self._due)
             if not self._changed.wait(max(0.0, self.rests_until - time.monotonic())):
                 return
