@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -122,6 +123,17 @@ def test_every_refusal_gives_a_cause_and_a_next_step_and_changes_nothing(home, t
         *_, error, next_step = outcome.err.splitlines()
         assert error.startswith("Error: ") and cause in error + next_step and next_step.endswith("."), command
         assert outcome.out == "" and "hunter2" not in outcome.err and contents(home) == before, command
+
+
+def test_a_hub_that_fails_is_reported_once_without_its_clients_retries(tmp_path, spawn):
+    program = "import time; time.sleep = lambda _: None; from edge_fsdil.cli.main import main; main()"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        own = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "XDG_DATA_HOME"), str(tmp_path))
+        own |= {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "no_proxy": "*"}
+        process = spawn("init", "--classes", "a,b", python=("-c", program), env=os.environ | own)
+        getting, error, _ = process.communicate()[1].splitlines()
+    assert getting.startswith("Getting the backbone") and "cannot be downloaded" in error
 
 
 @pytest.mark.parametrize("backbone", ["ViT-B-16-quickgelu/openai", "facebook/not-here"])

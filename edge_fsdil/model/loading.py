@@ -77,8 +77,7 @@ def _fetch(name: str) -> Backbone:
 
 def _read_or_explain(name: str) -> tuple[Architecture, Arrays]:
     try:
-        with _quiet_libraries():
-            return _read_checkpoint(name)
+        return _read_checkpoint(name)
     except EdgeFsdilError:
         raise
     except Exception as error:  # hubs, proxies and checkpoint readers each raise their own kinds
@@ -94,14 +93,15 @@ def _read_checkpoint(name: str) -> tuple[Architecture, Arrays]:
     with uninterrupted():
         from edge_fsdil.model import checkpoints
 
-    if name in checkpoints.OPENAI_PATCH_SIZES:
-        return checkpoints.read_openai_clip(name)
-    if name.startswith((os.sep, "facebook/", "google/")):
-        return checkpoints.read_transformer(name)
-    with uninterrupted():
-        from edge_fsdil.model.from_open_clip import is_open_clip_name, read_open_clip
+    with _quiet_libraries():  # only now, since importing the hub's client sets its logger's level
+        if name in checkpoints.OPENAI_PATCH_SIZES:
+            return checkpoints.read_openai_clip(name)
+        if name.startswith((os.sep, "facebook/", "google/")):
+            return checkpoints.read_transformer(name)
+        with uninterrupted():
+            from edge_fsdil.model.from_open_clip import is_open_clip_name, read_open_clip
 
-    return read_open_clip(name) if is_open_clip_name(name) else checkpoints.read_transformer(name)
+        return read_open_clip(name) if is_open_clip_name(name) else checkpoints.read_transformer(name)
 
 
 @contextmanager
