@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from edge_fsdil.classifier import transfer
 from edge_fsdil.classifier.classifier import Correction, CorrectionInfo, VersionInfo
 from edge_fsdil.classifier.explanation import Explanation, explain
 from edge_fsdil.classifier.export import Exported, export_model
-from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun
+from edge_fsdil.classifier.lesson import LearnResult, Lesson, LessonRun, OnFirst
 from edge_fsdil.core.errors import EdgeFsdilError
 from edge_fsdil.core.names import clean_class_names, name_key, refuse_reserved
 from edge_fsdil.core.paths import StrPath
@@ -40,8 +40,6 @@ from edge_fsdil.workbench.workbench import Progress, no_progress
 
 AreaLike = str | Sequence[float] | Sequence[Sequence[float]]  # x, y, width and height, or four corners
 Folder = StrPath | SiteFolder | None
-OnFirst = Callable[[LearnResult], object] | None
-Finish = Callable[[LessonRun], LearnResult] | None  # takes a lesson's second phase elsewhere
 
 log = logging.getLogger(__name__)
 
@@ -190,16 +188,7 @@ class Classifier(AbstractContextManager["Classifier"]):
         shots, split, _ = examples_of(pictures, self.framing)
         held_out, flags = examples_of(check, self.framing).held_out if check else split, self.flags(folder_of(pictures))
         lesson = Lesson(domain, shots, held_out, method, settings, force=force, afresh=afresh, color=color, flags=flags)
-        return self.teach(self.prepare(lesson), progress, on_first)
-
-    def teach(self, run: LessonRun, progress: Progress, on_first: OnFirst, finish: Finish = None) -> LearnResult:
-        """All steps of a lesson that `prepare` has checked. `on_first` hears of a version only if more follows."""
-        first = run.begin(progress, with_first_phase=bool(on_first or self.store.version().lessons))
-        if first and run.is_finished():
-            return run.advised(first, progress)
-        if first and on_first:
-            on_first(first)
-        return run.advised(finish(run) if finish else run.finish(progress), progress)
+        return self.prepare(lesson).teach(progress, on_first)
 
     def flags(self, files: Path | None = None) -> Flags:
         return flags_of(self.site, self.name, self._view, files)
@@ -236,7 +225,7 @@ class Classifier(AbstractContextManager["Classifier"]):
         refuse_reserved(name)
         domain, method = domain or version.latest_domain, method or version.method
         lesson = Lesson(domain, shots, method=method, settings=settings, force=force, color=color, new_class=name)
-        return self.teach(self.prepare(lesson), progress, on_first)
+        return self.prepare(lesson).teach(progress, on_first)
 
     def name_class(self, name: str) -> Status:
         """Add a class of which there are no pictures yet. It is never the answer until a lesson has shown it."""

@@ -52,8 +52,8 @@ def test_the_sums_answer_first_and_one_rollback_undoes_the_lesson(home, gaining)
     assert classifier.rollback().version == 1
 
 
-@pytest.mark.parametrize("has_two_phases", [True, False])
-def test_corrections_made_while_prompts_are_trained_are_kept(home, gaining, has_two_phases):
+@pytest.mark.parametrize(("method", "first_versions"), [("pgo-lda", 1), ("pgo-ben", 0)])
+def test_corrections_made_while_prompts_are_trained_are_kept(home, gaining, method, first_versions):
     def meanwhile():
         other = Classifier(home)
         other.correct(picture("red", seed=50), "red", domain="day")
@@ -66,10 +66,12 @@ def test_corrections_made_while_prompts_are_trained_are_kept(home, gaining, has_
         if stage == "Learning" and pending:
             pending.pop()()
 
-    run = classifier.prepare(Lesson("night", shots("night", 3), settings={"epochs": 1}))
-    assert bool(run.begin(progress, has_two_phases)) == has_two_phases
-    result = run.finish(progress)
-    assert result.activated and result.method == "pgo-lda" and classifier.status().classes[2] == "navy"
+    heard = []
+    result = classifier.learn(
+        "night", shots("night", 3), method=method, epochs=1, progress=progress, on_first=heard.append
+    )
+    assert len(heard) == first_versions
+    assert result.activated and result.method == method and classifier.status().classes[2] == "navy"
     assert counts(home) == {"day": [7, 6, 7], "night": [3, 3, 3]}
     assert [classifier.rollback().version for _ in range(4)][2:] == [result.version, 1]
 

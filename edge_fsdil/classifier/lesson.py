@@ -1,4 +1,4 @@
-"""A lesson from start to finish, wherever it comes from. Its caller takes the steps of `LessonRun` in their order.
+"""A lesson from start to finish, wherever it comes from. `LessonRun.teach` takes the steps in their order.
 
 In the first phase the sums learn it, with no PyTorch, and their version answers at once. In the second the prompts
 are trained from the same start, so that no shot counts twice, and take its place only where they show a gain.
@@ -6,7 +6,7 @@ are trained from the same start, so that no shot counts twice, and take its plac
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -89,11 +89,12 @@ class LearnResult:
         return replace(self, answers=[], report=self.report and replace(self.report, mistakes=[]))
 
 
-class LessonRun:
-    """`begin`; then `finish`, unless it `is_finished`; then `advised`.
+OnFirst = Callable[[LearnResult], object] | None
+Finish = Callable[["LessonRun"], LearnResult] | None  # takes the second phase elsewhere
 
-    It can be pickled between them, so that a child process takes over the second phase.
-    """
+
+class LessonRun:
+    """It can be pickled between its phases, so that a child process takes over the second."""
 
     def __init__(
         self,
@@ -126,22 +127,24 @@ class LessonRun:
         self._result: LearnResult  # this and the next are of the version that was stored last
         self._checked: Score | None = None  # on the held-out pictures
 
-    def begin(self, progress: Progress, with_first_phase: bool = True) -> LearnResult | None:
-        """The result of the first phase, if there is one. The papers' methods have no head from sums, and so none."""
-        if with_first_phase and self._method in (DEFAULT_METHOD, SUMS_ONLY):
-            return self.run_sums(progress)
-        self._frame(progress)
-        return None
+    def teach(self, progress: Progress, on_first: OnFirst = None, finish: Finish = None) -> LearnResult:
+        """`on_first` hears of the sums' version only if more follows. The papers' methods have no such version."""
+        is_awaited = on_first or self._store.version().lessons
+        if is_awaited and self._method in (DEFAULT_METHOD, SUMS_ONLY):
+            result = self.run_sums(progress)
+            if not (self.first and (self._has_prompts_to_train(self.first) or self._is_reduced())):
+                return self._advised(result, progress)
+            if on_first:
+                on_first(result)
+        else:
+            self._frame(progress)
+        return self._advised(finish(self) if finish else self.finish(progress), progress)
 
     def run_sums(self, progress: Progress) -> LearnResult:
         """The first phase, whatever the method. It needs no PyTorch, and is enough for a few shots in passing."""
         self._frame(progress)
         self.first = self._conclude(self._learn(SUMS_ONLY, progress))
         return self._result
-
-    def is_finished(self) -> bool:
-        """After a first phase: whether it was refused, or has left nothing to train or to compare with FP32."""
-        return self.first is None or not (self._has_prompts_to_train(self.first) or self._is_reduced())
 
     def finish(self, progress: Progress) -> LearnResult:
         """The second phase, or the only one. Returns the result of whichever version stays."""
@@ -152,7 +155,11 @@ class LessonRun:
             self._conclude(self._again_in_fp32(learned.draft, progress) or learned)
         return replace(self._result, seconds=self._seconds())
 
-    def advised(self, result: LearnResult, progress: Progress) -> LearnResult:
+    def can_be_replaced(self) -> bool:
+        """Whether nothing but corrections and renamings builds on it, so that a new run can take its place."""
+        return _edits_since(self._store.home, self.first or self._base) is not None
+
+    def _advised(self, result: LearnResult, progress: Progress) -> LearnResult:
         """With the next steps: by the held-out pictures, or else by its own shots."""
         if not result.activated:
             return result
@@ -160,10 +167,6 @@ class LessonRun:
         may_gain = score and score.mistakes and self._settings.find_region and not self._is_first_lesson()
         tighter = tighter_region(self.start, self._shots, self._store.bench(self.start, progress)) if may_gain else None
         return replace(result, advice=advice_for(version, result.domain, score, tighter, self._lesson.flags or Flags()))
-
-    def can_be_replaced(self) -> bool:
-        """Whether nothing but corrections and renamings builds on it, so that a new run can take its place."""
-        return _edits_since(self._store.home, self.first or self._base) is not None
 
     def _frame(self, progress: Progress) -> None:
         """Put the pictures in one place. A first lesson also chooses the part that is read."""

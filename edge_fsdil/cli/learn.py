@@ -279,7 +279,7 @@ def _teach(source: Source, classifier: Classifier, lesson: Lesson, untaught: _By
         note(f"Teaching the classifier {classifier.name!r}.")
     try:
         with progress_bar() as progress:
-            result = classifier.teach(classifier.prepare(lesson), progress, tell_first)
+            result = classifier.prepare(lesson).teach(progress, tell_first)
     finally:  # also after Ctrl-C in the second phase
         if source.camera is not None:
             remember_camera(classifier.site, is_chosen=True)

@@ -204,7 +204,7 @@ class LessonJob:
             self._take_in(result)
 
         with LEARNING.running(), _reporting(self._take_in):
-            result = classifier.teach(run, self._advance, on_first, self._finish_in_child)
+            result = run.teach(self._advance, on_first, self._finish_in_child)
         on_first(result) if result.activated else self._take_in(result)
         self._last = taught if result.suspects or any(step.kind == "region" for step in result.advice) else None
         if not result.activated:
