@@ -17,6 +17,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +74,14 @@ class CachedBench(Workbench):
             save_file(self._seen, self._path)
 
 
-def split(stage: Stage, draw: int, is_held_out: bool) -> Stage:
+def split(stage: Stage, draw: int, held_out: list[int] | None) -> Stage:
     """With the draw's shots to train on. Held out, they are neighbours, so that few of the rest are near-twins."""
-    if not is_held_out:
+    if held_out is None:
         return replace(stage, train=stage.owners_shots(SHOTS, draw))
     train, test, starts = {}, {}, np.random.default_rng(draw).random(len(stage.train))
+    counts = islice(cycle(held_out or [SHOTS]), draw, None)
     for (name, own), start in zip(stage.train.items(), starts, strict=True):
-        turned, count = own[int(start * len(own)) :] + own[: int(start * len(own))], min(SHOTS, len(own) - 1)
+        turned, count = own[int(start * len(own)) :] + own[: int(start * len(own))], min(next(counts), len(own) - 1)
         train[name], test[name] = turned[:count], turned[count:]
     return Stage(stage.name, train, test)
 
@@ -155,7 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--cache", type=Path, default=Path("build/replay"), help="The folder for the features.")
-    parser.add_argument("--held-out", action="store_true")
+    parser.add_argument("--held-out", nargs="*", type=int, metavar="SHOTS", help="The classes take these in turn.")
     parser.add_argument("--unaligned", action="store_true", help="Leave every picture where it is.")
     parser.add_argument("--ask", choices=["unsure", "closest", "random"], help="Then teach eight more in each domain.")
     parser.add_argument("--draws", type=int, default=3)
@@ -176,9 +178,8 @@ def main() -> None:
     bench, rows = CachedBench(encoder := shared_encoder(backbone, EngineSettings()), given.cache), {}
     samples = {}
     for name, stages in sets.items():
-        files = [
-            file for stage in stages for own in (stage.train if given.held_out else stage.test).values() for file in own
-        ]
+        splits = (stage.test if given.held_out is None else stage.train for stage in stages)
+        files = [file for pictures in splits for own in pictures.values() for file in own]
         samples[name] = [prepare(files[at], backbone.image_size) for at in evenly(len(files), FOREIGN)]
     for name in given.only.split(",") if given.only else sets:
         foreign = np.stack([pixels for other, own in samples.items() if other != name for pixels in own])
