@@ -51,7 +51,7 @@ class Device:
         return f"{self.discovery_prefix}/{kind}/{self.id}/{key}/config"
 
     def retained_patterns(self) -> list[str]:
-        """All that it may have left on the broker, but for its availability. Up to 0.4, a lone home had `state`."""
+        """All that it may have left on the broker, but for its availability. Before 0.4, a lone home had `state`."""
         leaves = ("state", "views/+/state", "views/+/availability", "classifiers/+/counts", "readings/+/state")
         return [*([self.entity_topic("+", "+")] if self.discovery_prefix else []), *map(self.topic, leaves)]
 

@@ -216,7 +216,7 @@ def _member_topic(fleet: str, device: str | None) -> str:
 
 
 def _record(home: Path) -> _Record:
-    """Up to release 0.4, it was three files of words."""
+    """Before release 0.4, it was three files of words."""
     with suppress(OSError, msgspec.MsgspecError, UnicodeDecodeError):
         return msgspec.json.decode((home / _RECORD_FILE).read_bytes(), type=_Record)
     heard, published, lessons = (_words(home / name) for name in _OLDER_FILES)
