@@ -86,7 +86,7 @@ def test_a_camera_that_is_turned_off_in_frigate_is_lost_though_its_last_picture_
         frigate.off["yard"] = jpeg("red")
         wait_for(lambda: "has 'yard' turned off" in str(camera.trouble))
         frigate.cameras["yard"], frigate.off = "blue", {}
-        assert color_of(wait_for(lambda: camera.latest)) == "blue"
+        assert wait_for(lambda: (frame := camera.latest) and color_of(frame) == "blue")  # a red one may be under way
 
 
 def test_frigates_login_is_kept_renewed_and_never_sent_in_the_clear_after_https(tmp_path):

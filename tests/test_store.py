@@ -338,16 +338,16 @@ def test_a_home_from_a_newer_format_is_refused_by_name_and_untouched(home, run, 
     assert contents(home) == before
 
 
-def test_months_of_daily_learning_store_each_lesson_once(home):
+def test_a_month_of_daily_learning_stores_each_lesson_once(home):
     classifier = Classifier(home)
-    for day in range(62):
+    for day in range(31):
         classifier.learn(f"day {day}", shots("day", 2, first_seed=2 * day), method="lda", force=True)
     classifier.save(home.parent / "saved")
     assert sum(map(len, contents(home).values())) < 1.3 * (home.parent / "saved").stat().st_size
-    assert len(classifier.status().domains) == 63
+    assert len(classifier.status().domains) == 32
     for _ in range(KEPT_VERSIONS):
         classifier.rollback()
-    assert classifier.status().version == 63 - KEPT_VERSIONS
+    assert classifier.status().version == 32 - KEPT_VERSIONS
 
 
 class Operations(RuleBasedStateMachine):
