@@ -5,7 +5,7 @@ from contextlib import closing
 import httpx
 import psutil
 import pytest
-from PIL import Image
+from PIL import Image, ImageStat
 from prometheus_client.parser import text_string_to_metric_families
 
 from camera import free_port, wait_for
@@ -34,7 +34,13 @@ def test_teaching_through_the_api_survives_a_crash_in_learning(served, camera):
     assert Image.open(io.BytesIO(served.http.get(f"/api/shots/{taken[0][0]['id']}").content)).size == (32, 32)
     assert served.http.delete(f"/api/shots/{taken[0][0]['id']}").status_code == 204
     assert served.http.get(f"/api/shots/{taken[0][0]['id']}").status_code == 404
-    (unsure,) = wait_for(lambda: [frame for frame in served.get("unsure") if frame["time"] > taken[2][0]["time"] - 1])
+
+    def is_blue(frame):
+        held = served.http.get(f"/api/shots/{frame['id']}")  # a newer one may have taken its place
+        _, green, blue = ImageStat.Stat(Image.open(io.BytesIO(held.content))).mean if held.is_success else (0, 0, 0)
+        return blue > green  # the night tints every class red
+
+    (unsure,) = wait_for(lambda: list(filter(is_blue, served.get("unsure"))))
     served.http.put(f"/api/shots/{unsure['id']}", json={"label": "blue"}).raise_for_status()
     assert [shot["label"] for shot in served.get("shots")] == ["red", "green", "green", "blue", "blue", "blue"]
 
