@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -127,12 +126,10 @@ def test_every_refusal_gives_a_cause_and_a_next_step_and_changes_nothing(home, t
 
 def test_a_hub_that_fails_is_reported_once_without_its_clients_retries(tmp_path, spawn):
     program = "import time; time.sleep = lambda _: None; from edge_fsdil.cli.main import main; main()"
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        own = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "XDG_DATA_HOME"), str(tmp_path))
-        own |= {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "no_proxy": "*"}
-        process = spawn("init", "--classes", "a,b", python=("-c", program), env=os.environ | own)
-        getting, error, _ = process.communicate()[1].splitlines()
+    own = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "XDG_DATA_HOME"), str(tmp_path))
+    own |= {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "no_proxy": "*"}
+    process = spawn("init", "--classes", "a,b", python=("-c", program), env=os.environ | own)
+    getting, error, _ = process.communicate()[1].splitlines()
     assert getting.startswith("Getting the backbone") and "cannot be downloaded" in error
 
 
